@@ -1,0 +1,1 @@
+"""Triton kernels. Nothing here checks its arguments."""
