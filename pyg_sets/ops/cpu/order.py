@@ -1,0 +1,168 @@
+"""The canonical order of each set."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from pyg_sets.ops.cpu.jit import kernel
+from pyg_sets.ops.cpu.tiles import allocate, helper, inlined, shares
+
+# Keys are clipped to this, with NaN at the top, so that any two have a finite difference.
+KEY_LIMIT = 1e300
+# Odd, so that multiplying by it permutes the numbers below any power of two.
+MIXER = 0x2C1B3C6D
+
+_MAX_BINS = 4096
+_FEW = 12
+
+
+@cache
+def axis_weights(dim: int) -> np.ndarray:
+    """Roots of 1, 2, 3, 5, 6, 7...: no two points of a grid have the same weighted sum."""
+    square_free = (
+        number
+        for number in range(1, 2 * dim + 1)
+        if all(number % (root * root) for root in range(2, math.isqrt(number) + 1))
+    )
+    return np.sqrt(np.fromiter(square_free, np.float64, dim))
+
+
+def canonical_order(pos: Tensor, features: Tensor, ptr: Tensor) -> Tensor:
+    bounds = ptr.numpy()
+    order = allocate((len(pos),), np.int64)
+    weights = axis_weights(pos.size(1))
+    _order(pos, features, weights, bounds, shares(np.diff(bounds)), order, work=20 * len(pos))
+    return torch.from_numpy(order)
+
+
+@inlined
+def clip(key: float) -> float:
+    key = key if key < KEY_LIMIT else KEY_LIMIT
+    return key if key > -KEY_LIMIT else -KEY_LIMIT
+
+
+@helper
+def sort_space(size: int) -> Any:
+    """What :func:`distribute` needs for up to ``size`` keys."""
+    spare_keys, spare_rows = np.empty(size, np.float64), np.empty(size, np.int32)
+    return spare_keys, spare_rows, np.empty(_MAX_BINS, np.int32), np.empty(size + 2, np.int32)
+
+
+@helper
+def distribute(keys: Any, rows: Any, start: int, stop: int, slack: int, space: Any) -> None:
+    """Sort ``keys[start:stop]`` and ``rows`` stably, to within ``slack`` places.
+
+    Keys are dealt into bins by value, and crowded bins are dealt again over their own range, so
+    that outliers cost one more pass each rather than spoiling the whole.
+    """
+    spare_keys, spare_rows, ends, stack = space
+    stack[0], stack[1] = start, stop
+    top = 2 if stop - start > slack else 0
+    while top:
+        top -= 2
+        first, last = np.uint64(stack[top]), np.uint64(stack[top + 1])
+        low = high = keys[first]
+        for i in range(first, last):
+            key = spare_keys[i] = keys[i]
+            spare_rows[i] = rows[i]
+            low = key if key < low else low
+            high = key if key > high else high
+        if low == high:
+            continue
+        bins = 24 * np.int64(last - first) // slack
+        bins = bins if bins < _MAX_BINS else _MAX_BINS
+        boost = 1.0 if high - low > 1e-200 else 1e200  # Or the scale could overflow.
+        scale = (bins - 0.5) / ((high - low) * boost)
+        for b in range(bins):
+            ends[b] = 0
+        for i in range(first, last):
+            ends[np.uint32((spare_keys[i] - low) * boost * scale)] += 1
+        place = np.int64(first)
+        for b in range(bins):
+            count = ends[b]
+            ends[b] = place
+            if count > slack:
+                stack[top], stack[top + 1] = place, place + count
+                top += 2
+            place += count
+        for i in range(first, last):
+            key = spare_keys[i]
+            slot = np.uint32((key - low) * boost * scale)
+            to = np.uint32(ends[slot])
+            ends[slot] = to + 1
+            keys[to], rows[to] = key, spare_rows[i]
+
+
+@inlined
+def _shuffle(rank: int, size: int, bits: int) -> int:
+    """A fixed permutation below ``size``: mix ``bits`` bits until the result is in range."""
+    mask, shift = (1 << bits) - 1, (bits + 1) >> 1
+    while True:
+        for _ in range(3):
+            rank = (rank * MIXER) & mask
+            rank ^= rank >> shift
+        if rank < size:
+            return rank
+
+
+@helper
+def _order_sets(
+    pos: Any, features: Any, weights: Any, ptr: Any, first: int, last: int, order: Any
+) -> None:
+    dim, largest = pos.shape[1], 0
+    for s in range(first, last):
+        largest = ptr[s + 1] - ptr[s] if ptr[s + 1] - ptr[s] > largest else largest
+    keys, rows = np.empty(largest, np.float64), np.empty(largest, np.int32)
+    runs = np.empty(2 * largest + 3, np.int32)
+    space = sort_space(largest)
+    for s in range(first, last):
+        base, size = ptr[s], ptr[s + 1] - ptr[s]
+        for i in range(size):
+            key = 0.0
+            for axis in range(dim):
+                key += weights[axis] * pos[base + i, axis]
+            keys[i], rows[i] = clip(key), i
+
+        # Each run of rows that tie so far is sorted by the next column.
+        runs[0], runs[1], runs[2] = 0, size, -1
+        top = 3
+        while top:
+            top -= 3
+            start, stop, column = np.int64(runs[top]), np.int64(runs[top + 1]), runs[top + 2]
+            if column >= 0:
+                for i in range(start, stop):
+                    row = base + rows[i]
+                    value = pos[row, column] if column < dim else features[row, column - dim]
+                    keys[i] = clip(np.float64(value))
+            distribute(keys, rows, start, stop, np.int64(_FEW), space)
+            for i in range(start + 1, stop):
+                key, moved, j = keys[i], rows[i], i
+                while j > start and keys[j - 1] > key:
+                    keys[j], rows[j] = keys[j - 1], rows[j - 1]
+                    j -= 1
+                keys[j], rows[j] = key, moved
+            if column + 1 < dim + features.shape[1]:
+                for i in range(start + 1, stop + 1):
+                    if i == stop or keys[i] != keys[i - 1]:
+                        if i - start > 1:
+                            runs[top], runs[top + 1], runs[top + 2] = start, i, column + 1
+                            top += 3
+                        start = i
+
+        bits = np.int64(0)
+        while 1 << bits < size:
+            bits += 1
+        for rank in range(size):
+            order[base + _shuffle(rank, size, bits)] = base + rows[rank]
+
+
+@kernel()
+def _order(pos: Any, features: Any, weights: Any, ptr: Any, parts: Any, order: Any) -> None:
+    """A thread owns a run of whole sets."""
+    for part in prange(len(parts) - 1):
+        _order_sets(pos, features, weights, ptr, parts[part], parts[part + 1], order)

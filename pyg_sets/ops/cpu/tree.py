@@ -1,0 +1,203 @@
+"""A k-d tree over each set, in which a node has 16 children and a leaf 16 points.
+
+One vector operation then measures the distance to all of a node's boxes or a leaf's points.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import prange
+
+from pyg_sets.ops.cpu.jit import kernel
+from pyg_sets.ops.cpu.lanes import LANES, greater, greatest, least, lesser, load
+from pyg_sets.ops.cpu.order import clip, distribute, sort_space
+from pyg_sets.ops.cpu.tiles import allocate, helper, inlined, shares
+
+NO_ROW = 2**31 - 1
+# A set has fewer than 2³¹ points, so its tree has no more levels than this.
+MAX_DEPTH = 8
+
+
+class Tree(NamedTuple):
+    """The nodes of all sets. Leaves come first; ``high`` and ``child`` have no entries for them.
+
+    Attributes:
+        low: A tile per node: the points of a leaf, or the low corners of the children's boxes.
+        high: The high corners.
+        rows: Per lane, the row in its set of a point, or the lowest row below a child;
+            ``NO_ROW`` in unused lanes.
+        child: The first child of a node; the others follow it.
+        roots: The root of each set, which is never a leaf.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    rows: np.ndarray
+    child: np.ndarray
+    roots: np.ndarray
+
+
+def build_tree(pos: np.ndarray, ptr: np.ndarray, grain: int = LANES) -> Tree:
+    """Points are left in any order within runs of ``grain``, which makes the build quicker."""
+    order = spatial_order(pos, ptr, grain)
+    sizes = np.diff(ptr)
+    leaves = (sizes + LANES - 1) // LANES
+    level = inner = np.maximum((leaves + LANES - 1) // LANES, 1)
+    while level.max() > 1:
+        level = np.where(level > 1, (level + LANES - 1) // LANES, 0)
+        inner = inner + level
+    leaf_ends, inner_ends = leaves.cumsum(), inner.cumsum()
+    num_leaves, num_inner, dim = int(leaf_ends[-1]), int(inner_ends[-1]), pos.shape[1]
+    tree = Tree(
+        low=allocate(((num_leaves + num_inner) * dim * LANES,), pos.dtype),
+        high=allocate((num_inner * dim * LANES,), pos.dtype),
+        rows=allocate(((num_leaves + num_inner) * LANES,), np.int32),
+        child=np.empty(num_inner, np.int64),
+        roots=num_leaves + inner_ends - 1,
+    )
+    firsts = leaf_ends - leaves, inner_ends - inner
+    _fill(pos, order, ptr, *firsts, shares(sizes), *tree[:4], work=10 * len(pos))
+    return tree
+
+
+def spatial_order(pos: np.ndarray, ptr: np.ndarray, grain: int | None) -> np.ndarray:
+    """Rows within their sets, so that each aligned run of 4ⁱ × ``grain`` fills a compact box."""
+    order = np.empty(len(pos), np.int32)
+    _split(pos, ptr, grain or NO_ROW, shares(np.diff(ptr)), order, work=30 * len(pos))
+    return order
+
+
+@inlined
+def box_distances(
+    low: Any, high: Any, node: int, inner: int, centres: Any, row: int, centre: Any
+) -> Any:
+    """Squared distances to a node's boxes. Rounding keeps each at most that to a point inside."""
+    dim = centres.shape[1]
+    i, j = node * dim * LANES, inner * dim * LANES
+    x = _outside(load(low, i), load(high, j), centre[0])
+    y = _outside(load(low, i + LANES), load(high, j + LANES), centre[1])
+    z = _outside(load(low, i + 2 * LANES), load(high, j + 2 * LANES), centre[2])
+    total = x * x + y * y + z * z
+    for axis in range(3, dim):
+        at = centres[row, axis]
+        x = greater(load(low, i + axis * LANES) - at, 0.0)
+        x = x + lesser(load(high, j + axis * LANES) - at, 0.0)
+        total = total + x * x
+    return total
+
+
+@inlined
+def _outside(low: Any, high: Any, at: Any) -> Any:
+    return greater(greater(low - at, at - high), 0.0)
+
+
+@helper
+def _split_sets(pos: Any, ptr: Any, grain: int, first: int, last: int, order: Any) -> None:
+    largest = 0
+    for s in range(first, last):
+        largest = ptr[s + 1] - ptr[s] if ptr[s + 1] - ptr[s] > largest else largest
+    largest = largest if largest > grain else 0
+    keys, space = np.empty(largest, np.float64), sort_space(largest)
+    stack = np.empty(4 * MAX_DEPTH * LANES, np.int32)
+    for s in range(first, last):
+        base, size = ptr[s], ptr[s + 1] - ptr[s]
+        rows = order[base : base + size]
+        for i in range(size):
+            rows[i] = i
+        stack[0], stack[1] = 0, size
+        top = 2 if size > grain else 0
+        while top:
+            top -= 2
+            start, stop = np.int64(stack[top]), np.int64(stack[top + 1])
+            # Cut across the axis on which a few points spread most.
+            best, widest = 0, -1.0
+            for axis in range(pos.shape[1]):
+                low, high = np.inf, -np.inf
+                for i in range(start, stop, (stop - start) // 16):
+                    value = np.float64(pos[base + rows[i], axis])
+                    low = value if value < low else low
+                    high = value if value > high else high
+                if high - low > widest:
+                    best, widest = axis, high - low
+            for i in range(start, stop):
+                keys[i] = clip(np.float64(pos[base + rows[i], best]))
+            # Up to 16 slabs save passes; the last cuts make only 4, which keeps leaves round.
+            part = grain
+            while part * (4 if part < 256 else 16) < stop - start:
+                part *= 4 if part < 256 else 16
+            distribute(keys, rows, start, stop, part >> 2, space)
+            for i in range(start, stop, part):
+                end = i + part if i + part < stop else stop
+                if end - i > grain:
+                    stack[top], stack[top + 1] = i, end
+                    top += 2
+
+
+@kernel()
+def _split(pos: Any, ptr: Any, grain: int, parts: Any, order: Any) -> None:
+    """A thread owns a run of whole sets."""
+    for part in prange(len(parts) - 1):
+        _split_sets(pos, ptr, grain, parts[part], parts[part + 1], order)
+
+
+@helper
+def _fill_set(
+    pos: Any,
+    order: Any,
+    base: int,
+    size: int,
+    leaf: int,
+    inner: int,
+    low: Any,
+    high: Any,
+    rows: Any,
+    child: Any,
+) -> None:
+    dim, num_leaves = pos.shape[1], len(rows) // LANES - len(child)
+    count = (size + LANES - 1) // LANES
+    for i in range(count * LANES):
+        rows[leaf * LANES + i] = order[base + i] if i < size else NO_ROW
+        offset = (leaf + i // LANES) * dim * LANES + i % LANES
+        for axis in range(dim):
+            low[offset + axis * LANES] = pos[base + order[base + i], axis] if i < size else np.nan
+
+    below = leaf
+    while True:
+        parents = (count + LANES - 1) // LANES if count else 1
+        for i in range(parents * LANES):
+            parent, lane, node = inner + i // LANES, i % LANES, below + i
+            child[parent] = node - lane
+            lowest = least(load(rows, node * LANES)) if i < count else NO_ROW
+            rows[(num_leaves + parent) * LANES + lane] = lowest
+            for axis in range(dim):
+                start, end = np.inf, -np.inf  # Boxes leave NaN out.
+                if i < count:
+                    lows = highs = load(low, (node * dim + axis) * LANES)
+                    if node >= num_leaves:
+                        highs = load(high, ((node - num_leaves) * dim + axis) * LANES)
+                    start, end = least(lesser(lows, np.inf)), greatest(greater(highs, -np.inf))
+                low[((num_leaves + parent) * dim + axis) * LANES + lane] = start
+                high[(parent * dim + axis) * LANES + lane] = end
+        if parents == 1:
+            return
+        below, inner, count = num_leaves + inner, inner + parents, parents
+
+
+@kernel()
+def _fill(
+    pos: Any,
+    order: Any,
+    ptr: Any,
+    leaves: Any,
+    inners: Any,
+    parts: Any,
+    low: Any,
+    high: Any,
+    rows: Any,
+    child: Any,
+) -> None:
+    """A thread owns a run of whole sets, and fills each tree from the leaves up."""
+    for part in prange(len(parts) - 1):
+        for s in range(parts[part], parts[part + 1]):
+            size = ptr[s + 1] - ptr[s]
+            _fill_set(pos, order, ptr[s], size, leaves[s], inners[s], low, high, rows, child)

@@ -1,0 +1,70 @@
+"""The searches as ``torch.library`` operators, each of which picks its device's kernels.
+
+Points are float32 or float64, and ``ptr`` comes from a checked layout.
+"""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_sets.ops.library import operator
+
+
+@cache
+def kernels(backend: str, module: str) -> Any:
+    """Imported on first use, so that importing the package loads no compiler."""
+    return import_module(f"pyg_sets.ops.{backend}.{module}")
+
+
+@cache
+def has_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and find_spec("triton") is not None
+
+
+def _run(module: str, name: str, *args: Any) -> Any:
+    device = args[0].device
+    args = tuple(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args)
+    if device.type == "cpu":
+        return getattr(kernels("cpu", module), name)(*args)
+    if has_triton(device):
+        return getattr(kernels("cuda", module), name)(*args)
+    result = _run(module, name, *(arg.cpu() if isinstance(arg, Tensor) else arg for arg in args))
+    return result.to(device) if isinstance(result, Tensor) else tuple(t.to(device) for t in result)
+
+
+def _in_space(pos: Tensor) -> Tensor:
+    """Kernels unroll three coordinates. Added zeros change no distance."""
+    pos = pos.detach()
+    return pos if pos.size(1) >= 3 else torch.nn.functional.pad(pos, (0, 3 - pos.size(1)))
+
+
+@operator(lambda pos, features, ptr: ptr.new_empty(pos.size(0)))
+def canonical_rows(pos: Tensor, features: Tensor, ptr: Tensor) -> Tensor:
+    return _run("order", "canonical_order", pos, features, ptr)
+
+
+@operator(lambda pos, ptr, sample_ptr, starts, num_samples: ptr.new_empty(num_samples))
+def farthest_rows(
+    pos: Tensor, ptr: Tensor, sample_ptr: Tensor, starts: Tensor, num_samples: int
+) -> Tensor:
+    """A set starts at its entry of ``starts``, modulo its size."""
+    return _run("sample", "farthest_points", _in_space(pos), ptr, sample_ptr, starts, num_samples)
+
+
+def _empty_table(
+    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None
+) -> tuple[Tensor, Tensor]:
+    return ptr.new_empty(centres.size(0), k), ptr.new_empty(centres.size(0))
+
+
+@operator(_empty_table)
+def neighbour_rows(
+    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None
+) -> tuple[Tensor, Tensor]:
+    """The first ``k`` rows within ``r`` of each centre or, without ``r``, the ``k`` nearest."""
+    points = _in_space(pos), _in_space(centres)
+    return _run("neighbours", "neighbours", *points, ptr, centre_ptr, k, r)
