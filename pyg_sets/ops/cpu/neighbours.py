@@ -98,3 +98,35 @@ def _scan(
     for part in prange(len(parts) - 1):
         first, last = parts[part], parts[part + 1]
         _scan_centres(pos, centres, ptr, centre_ptr, squared, first, last, index, count)
+
+
+def edges(
+    index: Tensor, count: Tensor, sources: Tensor, centres: Tensor, skip_self: bool, flip: bool
+) -> Tensor:
+    ends = count.numpy().cumsum()
+    result = allocate((2, int(ends[-1]) if len(ends) else 0), np.int64)
+    rows = result[int(flip)], result[1 - flip]
+    _edges(index, count, ends, sources, centres, skip_self, *rows, work=result.size)
+    return torch.from_numpy(result)
+
+
+@kernel()
+def _edges(
+    index: Any,
+    count: Any,
+    ends: Any,
+    sources: Any,
+    centres: Any,
+    skip_self: bool,
+    centre_row: Any,
+    source_row: Any,
+) -> None:
+    """A thread owns a run of centres."""
+    for row in prange(len(count)):
+        centre, start = centres[row], np.uint64(ends[row] - count[row])
+        own = centre if skip_self else -1
+        slot = np.uint64(0)
+        for edge in range(start, np.uint64(ends[row])):
+            slot += np.uint64(sources[np.uint64(index[row, slot])] == own)
+            centre_row[edge], source_row[edge] = centre, sources[np.uint64(index[row, slot])]
+            slot += np.uint64(1)

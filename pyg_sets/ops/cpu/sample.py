@@ -20,16 +20,28 @@ from pyg_sets.ops.cpu.lanes import (
     store,
     where,
 )
-from pyg_sets.ops.cpu.tiles import distances, fill_tiles, helper, leading, shares
+from pyg_sets.ops.cpu.tiles import allocate, distances, fill_tiles, helper, leading, shares
+from pyg_sets.ops.cpu.tree import build_tree
+from pyg_sets.ops.cpu.tree_sample import sample_tree
+
+GRAIN = 256
 
 
 def farthest_points(
     pos: Tensor, ptr: Tensor, sample_ptr: Tensor, starts: Tensor, num_samples: int
 ) -> Tensor:
     bounds, sample_bounds = ptr.numpy(), sample_ptr.numpy()
-    costs = (np.diff(bounds) + 200) * np.diff(sample_bounds)
+    sizes, counts = np.diff(bounds), np.diff(sample_bounds)
     chosen = np.empty(num_samples, np.int64)
-    _scan(pos, bounds, sample_bounds, starts, shares(costs), chosen, work=costs.sum() / 4)
+    # Nanoseconds, roughly. Boxes prune little in many dimensions.
+    scan_costs, tree_costs = (sizes / 9 + 30) * counts, 40 * sizes + 400 * counts
+    if pos.size(1) > 8 or scan_costs.sum() <= tree_costs.sum():
+        _scan(pos, bounds, sample_bounds, starts, shares(scan_costs), chosen, work=scan_costs.sum())
+    else:
+        tree = build_tree(pos.numpy(), bounds, grain=GRAIN)
+        gaps = allocate(tree.rows.shape, tree.low.dtype)
+        arguments = gaps, pos, bounds, sample_bounds, starts, shares(tree_costs), chosen
+        sample_tree(*tree, *arguments)
     return torch.from_numpy(chosen)
 
 

@@ -68,3 +68,32 @@ def neighbour_rows(
     """The first ``k`` rows within ``r`` of each centre or, without ``r``, the ``k`` nearest."""
     points = _in_space(pos), _in_space(centres)
     return _run("neighbours", "neighbours", *points, ptr, centre_ptr, k, r)
+
+
+def _empty_edges(
+    index: Tensor, count: Tensor, sources: Tensor, centres: Tensor, skip_self: bool, flip: bool
+) -> Tensor:
+    return index.new_empty(2, torch.library.get_ctx().new_dynamic_size())
+
+
+@operator(_empty_edges)
+def edge_rows(
+    index: Tensor, count: Tensor, sources: Tensor, centres: Tensor, skip_self: bool, flip: bool
+) -> Tensor:
+    """``[centres[i], sources[index[i, j]]]`` for the first ``count[i]`` slots that are not skipped."""
+    if index.is_cpu:
+        return _run("neighbours", "edges", index, count, sources, centres, skip_self, flip)
+    return masked_edges(index, count, sources, centres, skip_self, flip)
+
+
+def masked_edges(
+    index: Tensor, count: Tensor, sources: Tensor, centres: Tensor, skip_self: bool, flip: bool
+) -> Tensor:
+    """:func:`edge_rows` in plain torch, for devices other than the CPU."""
+    if len(sources) == 0:
+        return index.new_empty(2, 0)
+    index = sources[index]
+    keep = index != centres[:, None] if skip_self else torch.ones_like(index, dtype=torch.bool)
+    row, slot = (keep & (keep.cumsum(1) <= count[:, None])).nonzero(as_tuple=True)
+    ends = [centres[row], index[row, slot]]
+    return torch.stack(ends[::-1] if flip else ends)
