@@ -1,0 +1,138 @@
+"""NPY, NPZ and PCD."""
+
+import codecs
+import io
+import math
+import re
+import warnings
+import zipfile
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from pyg_sets.datasets import limits
+from pyg_sets.datasets.cloud import Cloud
+from pyg_sets.datasets.messages import listed
+from pyg_sets.datasets.readers.columns import Hints, damaged, from_matrix, from_named, optional
+
+_POS_KEYS = ("pos", "points", "xyz", "vertices", "coords", "coord")
+_TRIPLES = {
+    **dict.fromkeys(("normal", "normals"), ("nx", "ny", "nz")),
+    **dict.fromkeys(("color", "colors", "colour", "colours", "rgb"), ("red", "green", "blue")),
+}
+
+
+def load_array(raw: bytes) -> np.ndarray:
+    """The array in an NPY file, whose header is checked before anything is allocated."""
+    file = io.BytesIO(raw)
+    with damaged("an NPY file"):
+        old = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read(file)
+    if dtype.hasobject:
+        raise ValueError("holds pickled Python objects, which are never loaded: save plain numbers")
+    limits.check(max(shape, default=0), limits.MAX_ELEMENTS, "rows")
+    promised, found = math.prod(shape) * dtype.itemsize, len(raw) - file.tell()
+    if promised != found:
+        cause = "is cut off" if found < promised else "holds more than one array"
+        raise ValueError(f"{cause}: the header promises {promised:,} bytes, but {found:,} follow")
+    with damaged("an NPY file"):
+        return np.load(io.BytesIO(raw), allow_pickle=False)
+
+
+def read_npy(raw: bytes, hints: Hints) -> Cloud:
+    return _from_array(load_array(raw), hints)
+
+
+def _from_array(array: np.ndarray, hints: Hints) -> Cloud:
+    if array.dtype.names is None:
+        return from_matrix(array, hints)
+    return from_named(_columns({name: array[name].ravel() for name in array.dtype.names}), hints)
+
+
+def read_npz(raw: bytes, hints: Hints) -> Cloud:
+    """One array, or points under a usual name with other arrays that have a row for each."""
+    with damaged("an NPZ file"):
+        archive = zipfile.ZipFile(io.BytesIO(raw))
+    limits.check(sum(m.file_size for m in archive.infolist()), limits.MAX_FILE_BYTES, "bytes")
+    with damaged("an NPZ file"):
+        members = {PurePosixPath(name).stem: archive.read(name) for name in archive.namelist()}
+    arrays = {name.lower(): load_array(member) for name, member in members.items()}
+    if len(arrays) == 1:
+        return _from_array(*arrays.values(), hints)  # type: ignore[call-arg]
+    key = next((key for key in (*_POS_KEYS, "x", "features") if key in arrays), None)
+    if key is None or arrays[key].ndim == 0:
+        raise ValueError(f"expected an array named {' or '.join(_POS_KEYS)}, got {listed(arrays)}")
+    size, face, columns = len(arrays[key]), None, {}
+    if key in _POS_KEYS:
+        base = from_matrix(arrays.pop(key), Hints(kind="clouds"))
+        size = len(base)
+        columns = dict(zip("xyz", base.pos.T, strict=False)) | base.columns
+        if base.normal is not None:
+            arrays.setdefault("normal", base.normal)
+        face = arrays.pop("faces", arrays.pop("face", None))
+    if face is not None and (face.shape[1:] != (3,) or face.dtype.kind not in "iu"):
+        raise ValueError(f"faces must be integers [faces, 3], got {face.dtype} {list(face.shape)}")
+    others = [name for name, array in arrays.items() if array.shape[:1] != (size,)]
+    rows = _columns({name: array for name, array in arrays.items() if name not in others})
+    if key in _POS_KEYS:
+        rows = {f"{name}1" if name in columns else name: values for name, values in rows.items()}
+    cloud = from_named(columns | rows, hints)
+    cloud.face = None if face is None else face.astype(np.int64)
+    if others:
+        cloud.notes.append(f"left out arrays without a row for each point: {listed(others)}")
+    return cloud
+
+
+def _columns(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    columns = {}
+    for name, array in arrays.items():
+        if array.dtype.kind not in "fiubU" or array.ndim > 2:
+            raise ValueError(f"{name!r} must be a row of numbers for each point, got {array.dtype}")
+        width = 1 if array.ndim == 1 else array.shape[1]
+        limits.check(width, limits.MAX_COLUMNS, "columns")
+        names = [name] if width == 1 else [f"{name}{i + 1}" for i in range(width)]
+        if width == 3 and name in _TRIPLES:
+            names = list(_TRIPLES[name])
+        columns |= dict(zip(names, array.reshape(len(array), width).T, strict=True))
+    return columns
+
+
+def read_pcd(raw: bytes, hints: Hints) -> Cloud:
+    """Packed colours are unpacked, and the holes (NaN) of an organised cloud left out."""
+    pypcd4 = optional("pypcd4", "PCD files")
+    raw = raw.removeprefix(codecs.BOM_UTF8)
+    end = re.search(rb"^DATA[ \t]+(\w+)[ \t]*\r?\n", raw, re.M)
+    if end is None:
+        raise ValueError("expected a header that ends in a DATA line")
+    header, body = raw[: end.end()].decode(errors="replace"), raw[end.end() :]
+    with damaged("a PCD file"):
+        meta = pypcd4.MetaData.parse_header([line.strip() for line in header.splitlines()])
+    limits.check(meta.points, limits.MAX_ELEMENTS, "points")
+    limits.check(sum(meta.count), limits.MAX_COLUMNS, "columns")
+    size = meta.points * sum(map(math.prod, zip(meta.size, meta.count, strict=False)))
+    limits.check(size, limits.MAX_FILE_BYTES, "bytes")
+    if end[1] == b"ascii":
+        body = b"\n".join(b" ".join(line.split()) for line in body.splitlines())
+    elif end[1] == b"binary_compressed" and int.from_bytes(body[4:8], "little") != size:
+        raise ValueError(f"is damaged: its compressed block does not hold {meta.points:,} points")
+    with damaged("a PCD file"), warnings.catch_warnings(action="ignore"):
+        data = pypcd4.PointCloud.from_fileobj(io.BytesIO(header.encode() + body)).pc_data.ravel()
+    if len(data) != meta.points:
+        raise ValueError(f"the header promises {meta.points:,} points, but {len(data):,} follow")
+
+    columns = {name: data[name] for name in data.dtype.names if not name.startswith("#")}
+    for name in ("rgb", "rgba"):
+        if name in columns and columns[name].itemsize == 4:
+            packed = np.ascontiguousarray(columns.pop(name))
+            # Old PCL versions write the packed integer's value into the float, not its bits.
+            by_value = packed.dtype.kind == "f" and np.all((packed >= 1) & (packed < 2**24))
+            packed = packed.astype(np.uint32) if by_value else packed.view(np.uint32)
+            columns |= {"red": packed >> 16 & 255, "green": packed >> 8 & 255, "blue": packed & 255}
+    holes = np.isnan(columns["x"]) if meta.height > 1 and "x" in columns else np.zeros(1, bool)
+    if holes.any():
+        columns = {name: values[~holes] for name, values in columns.items()}
+    cloud = from_named(columns, hints)
+    if holes.any():
+        cloud.notes.append("left out the pixels without a measurement (NaN) of an organised cloud")
+    return cloud
