@@ -2,8 +2,10 @@
 
 import os
 import threading
+import zlib
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -43,7 +45,9 @@ class Kernel:
         source: Any = self._source
         twin = FunctionType(source.__code__, source.__globals__, closure=source.__closure__)
         # Numba's cache key ignores `parallel=`, so each twin needs a name of its own.
-        twin.__qualname__ = f"{source.__qualname__}_{'parallel' if parallel else 'serial'}"
+        # It also ignores helpers in other files, of which kernels may use only `simd`.
+        simd = zlib.crc32(Path(__file__).with_name("simd.py").read_bytes())
+        twin.__qualname__ = f"{source.__qualname__}_{'parallel' if parallel else 'serial'}_{simd:x}"
         # Only explicit `prange` loops go parallel, not each array expression.
         loops = dict.fromkeys(("comprehension", "reduction", "setitem", "numpy", "fusion"), False)
         options = {

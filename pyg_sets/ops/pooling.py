@@ -1,0 +1,224 @@
+"""From elements to sets and back: pooling, broadcasting and softmax."""
+
+import math
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from pyg_sets.data import SetLayout, Sets
+from pyg_sets.ops import scatter
+from pyg_sets.ops.backend import needs_grad, use_kernels
+from pyg_sets.ops.cpu import segment
+from pyg_sets.ops.library import at_least_float32
+
+REDUCTIONS = ("sum", "mean", "max", "min", "std", "logsumexp")
+
+
+@overload
+def pool(
+    x: Tensor,
+    batch: Sets = None,
+    reduce: str = "max",
+    *,
+    ptr: Tensor | None = None,
+    size: int | None = None,
+    return_winners: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def pool(
+    x: Tensor,
+    batch: Sets = None,
+    reduce: str = "max",
+    *,
+    ptr: Tensor | None = None,
+    size: int | None = None,
+    return_winners: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def pool(
+    x: Tensor,
+    batch: Sets = None,
+    reduce: str = "max",
+    *,
+    ptr: Tensor | None = None,
+    size: int | None = None,
+    return_winners: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Reduce ``[elements, ...]`` to ``[sets, ...]``. An empty set gives 0.
+
+    Args:
+        x: The packed elements.
+        batch: The set of each row, in any order, or a layout.
+        reduce: ``"sum"``, ``"mean"``, ``"max"``, ``"min"``, ``"std"`` (of the population) or
+            ``"logsumexp"``.
+        ptr: The bounds of consecutive sets, in place of ``batch``.
+        size: The number of sets.
+        return_winners: With ``"max"`` or ``"min"``, also return the row of ``x`` that gave each
+            value and gets its whole gradient: the first of a tie, and −1 for an empty set.
+
+    >>> pool(torch.tensor([1.0, 5.0, 2.0]), torch.tensor([0, 0, 1]), "sum", size=3)
+    tensor([6., 2., 0.])
+    """
+    check_reduction(reduce)
+    sets = SetLayout.of(x, batch, ptr, size)
+    extreme = reduce in ("max", "min")
+    if return_winners and not extreme:
+        raise ValueError(f"only max and min have winners, got reduce={reduce!r}")
+    if x.is_floating_point():
+        # An extreme loses nothing in half precision; only the CPU kernels need it widened.
+        rows = _matrix(x if extreme and not use_kernels(x) else at_least_float32(x))
+    elif x.dtype == torch.bool or x.is_complex() or not (extreme or reduce == "sum"):
+        raise TypeError(f"{reduce} needs floating-point values, got {x.dtype}")
+    else:
+        rows = _matrix(x if extreme else x.long())
+    if extreme:
+        out, winners = _extreme(rows, sets, reduce)
+    else:
+        out = _AVERAGES[reduce](rows, sets)
+    out = _like(out, x) if x.is_floating_point() else _unflatten(out, x)
+    return (out, _unflatten(winners, x)) if return_winners else out
+
+
+def broadcast(
+    x: Tensor, batch: Tensor | SetLayout | None = None, *, ptr: Tensor | None = None
+) -> Tensor:
+    """Give each element its set's row: ``[sets, ...]`` to ``[elements, ...]``.
+
+    >>> broadcast(torch.tensor([10.0, 20.0]), torch.tensor([1, 0, 1]))
+    tensor([20., 10., 20.])
+    """
+    if isinstance(batch, SetLayout):
+        sets = batch
+        if x.size(0) != sets.num_sets:
+            raise ValueError(f"x has {x.size(0)} rows but there are {sets.num_sets} sets")
+    elif batch is not None:
+        sets = SetLayout.of(batch, batch, ptr, x.size(0))
+    elif ptr is not None:
+        sets = SetLayout.of(x.new_empty(max(int(ptr[-1]), 0), 0), None, ptr, x.size(0))
+    else:
+        raise ValueError("broadcast needs batch or ptr to know the number of elements")
+    rows = _matrix(at_least_float32(x) if x.is_floating_point() else x)
+    return _like(_broadcast(rows, sets), x)
+
+
+def softmax(
+    x: Tensor, batch: Sets = None, *, ptr: Tensor | None = None, size: int | None = None
+) -> Tensor:
+    """Softmax over the elements of each set, for each channel of ``[elements, ...]``.
+
+    >>> softmax(torch.zeros(3), torch.tensor([0, 1, 1]))
+    tensor([1.0000, 0.5000, 0.5000])
+    """
+    sets = SetLayout.of(x, batch, ptr, size)
+    if not x.is_floating_point():
+        raise TypeError(f"softmax needs floating-point values, got {x.dtype}")
+    rows = _matrix(at_least_float32(x))
+    if sets.order is None and sets.equal_size:
+        weights = rows.reshape(sets.num_sets, sets.equal_size, rows.size(1)).softmax(1)
+        return _like(weights.flatten(0, 1), x)
+    weights, _ = _exponentials(rows, sets)
+    return _like(weights / _broadcast(_sum(weights, sets), sets), x)
+
+
+def check_reduction(reduce: str) -> None:
+    """Raise unless :func:`pool` knows ``reduce``."""
+    if reduce not in REDUCTIONS:
+        raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, got {reduce!r}")
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(x.size(0), math.prod(x.shape[1:]))
+
+
+def _unflatten(rows: Tensor, x: Tensor) -> Tensor:
+    return rows if x.dim() == 2 else rows.reshape(rows.size(0), *x.shape[1:])
+
+
+def _like(rows: Tensor, x: Tensor) -> Tensor:
+    return _unflatten(rows if rows.dtype == x.dtype else rows.to(x.dtype), x)
+
+
+class _Linear(torch.autograd.Function):
+    """A linear map whose gradient is its transpose, to any order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sets: SetLayout, to_sets: bool) -> Tensor:
+        ctx.sets, ctx.to_sets = sets, to_sets
+        return _sum(x, sets) if to_sets else _broadcast(x, sets)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return (_broadcast if ctx.to_sets else _sum)(grad, ctx.sets), None, None
+
+
+def _sum(x: Tensor, sets: SetLayout) -> Tensor:
+    if not use_kernels(x):
+        return scatter.set_sum(x, sets)
+    if needs_grad(x):
+        return _Linear.apply(x, sets, True)
+    return segment.segment_sum(x, sets.ptr, sets.order)
+
+
+def _broadcast(x: Tensor, sets: SetLayout) -> Tensor:
+    if not use_kernels(x):
+        return x.index_select(0, sets.batch)
+    if needs_grad(x):
+        return _Linear.apply(x, sets, False)
+    return segment.take_rows(x, sets.batch)
+
+
+class _Extreme(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sets: SetLayout, reduce: str) -> tuple[Tensor, Tensor]:
+        values, winners = _extreme(x, sets, reduce)
+        ctx.sets = sets
+        ctx.save_for_backward(winners)
+        ctx.mark_non_differentiable(winners)
+        ctx.set_materialize_grads(False)
+        return values, winners
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Any:
+        (winners,), sets = ctx.saved_tensors, ctx.sets
+        if grad is None:
+            return None, None, None
+        if needs_grad(grad) or not use_kernels(grad):
+            return scatter.to_winners(grad, winners, sets.num_elements), None, None
+        rows = segment.to_winners(grad, winners, sets.ptr, sets.order, sets.num_elements)
+        return rows, None, None
+
+
+def _extreme(x: Tensor, sets: SetLayout, reduce: str) -> tuple[Tensor, Tensor]:
+    if needs_grad(x):
+        return _Extreme.apply(x, sets, reduce)
+    if use_kernels(x):
+        return segment.segment_max(x, sets.ptr, sets.order, 1.0 if reduce == "max" else -1.0)
+    return scatter.set_extreme(x, sets, reduce)
+
+
+def _mean(x: Tensor, sets: SetLayout) -> Tensor:
+    return _sum(x, sets) / (sets.equal_size or sets.sizes.clamp(min=1).unsqueeze(1))
+
+
+def _std(x: Tensor, sets: SetLayout) -> Tensor:
+    # Offsets from one of the set's own values are exactly 0 where the set is constant.
+    offsets = x - _broadcast(_extreme(x.detach(), sets, "max")[0], sets)
+    variance = _mean((offsets - _broadcast(_mean(offsets, sets), sets)).square(), sets)
+    flat = variance == 0  # The root has no finite slope there.
+    return variance.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)
+
+
+def _exponentials(x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
+    """``exp(x − shift)`` and the shift of each set that keeps it in range."""
+    peak = _extreme(x.detach(), sets, "max")[0]
+    shift = peak.masked_fill(peak.isinf(), 0)
+    return (x - _broadcast(shift, sets)).exp(), shift
+
+
+def _logsumexp(x: Tensor, sets: SetLayout) -> Tensor:
+    weights, shift = _exponentials(x, sets)
+    empty = (sets.sizes == 0).unsqueeze(1)
+    return _sum(weights, sets).masked_fill(empty, 1).log() + shift
+
+
+_AVERAGES = {"sum": _sum, "mean": _mean, "std": _std, "logsumexp": _logsumexp}
