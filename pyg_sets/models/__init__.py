@@ -1,0 +1,28 @@
+"""Whole networks, and the registry that finds them by name."""
+
+from pyg_sets.models.base import Encoding, InputSite, SetModel
+from pyg_sets.models.deep_sets import DeepSets
+from pyg_sets.models.hierarchy import HierarchicalModel, Partition
+from pyg_sets.models.pointnet import PointNet, PointNetVanilla
+from pyg_sets.models.pointnet2 import PointNet2
+from pyg_sets.models.pointnext import PointNeXt
+from pyg_sets.models.registry import create_model, list_models, model_class, register_model
+from pyg_sets.models.simple import Simple
+
+__all__ = [
+    "DeepSets",
+    "Encoding",
+    "HierarchicalModel",
+    "InputSite",
+    "Partition",
+    "PointNeXt",
+    "PointNet",
+    "PointNet2",
+    "PointNetVanilla",
+    "SetModel",
+    "Simple",
+    "create_model",
+    "list_models",
+    "model_class",
+    "register_model",
+]

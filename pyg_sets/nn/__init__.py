@@ -1,0 +1,19 @@
+"""Layers on packed sets: plain modules, PyG ``Aggregation``s and ``MessagePassing``s."""
+
+from pyg_sets.nn.abstraction import MultiScaleSetAbstraction, Points, SetAbstraction
+from pyg_sets.nn.dense import Dense, SharedMLP
+from pyg_sets.nn.propagation import FeaturePropagation
+from pyg_sets.nn.subtract import SubtractContext
+from pyg_sets.nn.tnet import TNet, orthogonality_penalty
+
+__all__ = [
+    "Dense",
+    "FeaturePropagation",
+    "MultiScaleSetAbstraction",
+    "Points",
+    "SetAbstraction",
+    "SharedMLP",
+    "SubtractContext",
+    "TNet",
+    "orthogonality_penalty",
+]

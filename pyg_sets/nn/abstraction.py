@@ -1,0 +1,258 @@
+"""PointNet++'s set abstraction (Qi et al., 2017): sample centres, group, and pool each group."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.inits import reset
+from torch_geometric.typing import OptTensor
+
+from pyg_sets import ops
+from pyg_sets.data import SetLayout, Sets
+from pyg_sets.nn.dense import SharedMLP, check_channels, join
+from pyg_sets.ops import geometry, grouping
+from pyg_sets.ops.backend import use_kernels
+from pyg_sets.ops.geometry import Neighbours
+
+
+class Points(NamedTuple):
+    """One level of a hierarchy. ``rows`` locates its points in the level that it came from."""
+
+    x: Tensor | None
+    pos: Tensor
+    batch: SetLayout
+    rows: Tensor
+
+
+def order_points(x: Tensor | None, pos: Tensor, sets: SetLayout) -> Points:
+    """The points in canonical order, so that nothing after depends on the order that they came in."""
+    if pos.dim() != 2 or not pos.is_floating_point():
+        raise ValueError(
+            f"pos must be floating-point [elements, dimensions], got {pos.dtype} {list(pos.shape)}"
+        )
+    if x is not None and (x.dim() != 2 or len(x) != len(pos)):
+        raise ValueError(f"x must be [{len(pos)}, channels] to match pos, got {list(x.shape)}")
+    rows = geometry.canonical_order(pos, sets, x)
+    x = None if x is None else x.index_select(0, rows)
+    return Points(x, pos.index_select(0, rows), sets.grouped(), rows)
+
+
+class SetAbstraction(MessagePassing):
+    r"""Summarises the neighbourhood of each of a set's farthest-point samples.
+
+    .. math:: y_i = \max_{j \in \mathcal{N}(i)} h([x_j, p_j - p_i])
+
+    Args:
+        local_nn: :math:`h`. A :class:`SharedMLP` runs fused, and no edge list is built; any other
+            module runs as given on the edges.
+        ratio: The share of each set that become centres. With neither this nor ``num_samples``,
+            every point does.
+        num_samples: The number of centres per set, or the whole of a smaller set.
+        r: The radius of a neighbourhood. Without it, the ``k`` nearest points.
+        k: The most neighbours. A fuller ball gives a fair sample.
+        scale_offsets: Divide the offsets by ``r``.
+
+    Sampling starts at random only in training mode. The result is :class:`Points`, whose first
+    three fields are the next layer's arguments.
+
+    >>> layer = SetAbstraction(SharedMLP([3, 16, 32]), ratio=0.25, r=0.5)
+    >>> x, pos, batch, rows = layer(None, torch.rand(40, 3), torch.arange(40) // 20)
+    >>> x.shape, batch.sizes
+    (torch.Size([10, 32]), tensor([5, 5]))
+    """
+
+    def __init__(
+        self,
+        local_nn: nn.Module,
+        *,
+        ratio: float | None = None,
+        num_samples: int | None = None,
+        r: float | None = None,
+        k: int = 32,
+        scale_offsets: bool = False,
+    ) -> None:
+        super().__init__(aggr="max")
+        check_channels(k=k, num_samples=1 if num_samples is None else num_samples)
+        if ratio is not None and (num_samples is not None or not 0 < ratio <= 1):
+            raise ValueError(f"give a ratio in (0, 1] or num_samples, got {ratio}, {num_samples}")
+        if (r is None and scale_offsets) or (r is not None and not r > 0):
+            raise ValueError(f"r must be a positive radius, got {r}")
+        self.local_nn = local_nn
+        self.ratio = 1.0 if ratio is None and num_samples is None else ratio
+        self.num_samples = num_samples
+        self.r = r
+        self.k = k
+        self.offset_unit = r if r is not None and scale_offsets else 1.0
+        self.radius_checked = r is None
+
+    def reset_parameters(self) -> None:
+        reset(self.local_nn)
+
+    def forward(
+        self,
+        x: Tensor | None,
+        pos: Tensor,
+        batch: Sets = None,
+        *,
+        ptr: Tensor | None = None,
+        size: int | None = None,
+    ) -> Points:
+        return _abstract_unordered(self, x, pos, SetLayout.of(pos, batch, ptr, size))
+
+    def abstract(self, points: Points) -> Points:
+        """:meth:`forward` for points that :func:`order_points` or an earlier layer put in order."""
+        centres = self.sample(points)
+        return centres._replace(x=self.summarise(points, centres))
+
+    def sample(self, points: Points) -> Points:
+        """The centres, without features."""
+        sets = geometry.sample_sizes(points.batch, self.ratio, self.num_samples)
+        rows = geometry.farthest_points(points.pos, points.batch, sets, self.training)
+        return Points(None, points.pos.index_select(0, rows), sets, rows)
+
+    def neighbours(self, points: Points, centres: Points) -> Neighbours:
+        """The neighbourhood of each centre."""
+        where = points.pos, centres.pos, points.batch, centres.batch
+        k = max(min(self.k, points.batch.max_size), 1)
+        if self.r is None:
+            return geometry.nearest_neighbours(*where, k)
+        return geometry.ball_neighbours(*where, self.r, k)
+
+    def summarise(self, points: Points, centres: Points) -> Tensor:
+        """One row per centre."""
+        neighbours = self.neighbours(points, centres)
+        if not self.radius_checked and not torch.compiler.is_compiling():
+            self._check_radius(points, neighbours)
+        if not self._fuses(points.pos):
+            return self.convolve(points.x, (points.pos, centres.pos), neighbours.edge_index())
+        return self._pool_edges(self.local_nn, points, centres.pos, neighbours)  # type: ignore[arg-type]
+
+    def convolve(
+        self, x: Tensor | None, pos: Tensor | tuple[Tensor, Tensor], edge_index: Tensor
+    ) -> Tensor:
+        """The same formula on a given graph, as PyG's ``PointNetConv`` without self-loops.
+
+        ``pos`` is one tensor, or the sources' and the centres'.
+        """
+        pos = (pos, pos) if isinstance(pos, Tensor) else pos
+        return self.propagate(edge_index, x=(x, None), pos=pos, size=(len(pos[0]), len(pos[1])))
+
+    def message(self, x_j: OptTensor, pos_i: Tensor, pos_j: Tensor) -> Tensor:
+        return self.local_nn(join(x_j, (pos_j - pos_i) / self.offset_unit))
+
+    def aggregate(self, inputs: Tensor, index: Tensor, dim_size: int) -> Tensor:
+        return ops.pool(inputs, index, "max", size=dim_size)
+
+    def _fuses(self, pos: Tensor) -> bool:
+        mlp = self.local_nn
+        # Off the CPU, unused slots repeat a neighbour. Dropout would tell the copies apart, and a
+        # norm that is not ours would count them.
+        return type(mlp) is SharedMLP and (
+            use_kernels(pos)
+            or all(
+                layer.dropout == 0
+                and type(layer.norm) in (type(None), nn.BatchNorm1d, nn.LayerNorm)
+                for layer in mlp.layers
+            )
+        )
+
+    def _pool_edges(
+        self, mlp: SharedMLP, points: Points, centres: Tensor, neighbours: Neighbours
+    ) -> Tensor:
+        table = None if points.x is None else mlp[0].project(points.x, centres.size(1))
+        step = max(len(centres), 1)
+        if not (self.training or torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            step = grouping.centres_per_tile(
+                centres, neighbours.index.size(1) * mlp[0].linear.out_features
+            )
+        tiles = []
+        for pos, index, count in zip(*(t.split(step) for t in (centres, *neighbours)), strict=True):
+            source, offset, sets, mask = grouping.edges(points.pos, pos, Neighbours(index, count))
+            offset = offset if self.offset_unit == 1 else offset / self.offset_unit
+            lookup = None if table is None else ops.Lookup(table, source)
+            tiles.append(mlp.pool(offset, sets, lookup=lookup, mask=mask))
+        return tiles[0] if len(tiles) == 1 else torch.cat(tiles)
+
+    def _check_radius(self, points: Points, neighbours: Neighbours) -> None:
+        """Warn once. It waits for the device, so it runs on the first sizeable batch alone."""
+        if self.k > 1 and points.batch.num_elements >= 256 * points.batch.num_sets > 0:
+            self.radius_checked = True
+            alone = float((neighbours.count == 1).float().mean())
+            if alone > 0.5:
+                warnings.warn(
+                    f"{alone:.0%} of the balls of radius {self.r} hold only their centre: scale "
+                    "the clouds into the unit ball, or use a larger radius",
+                    stacklevel=2,
+                )
+
+
+class MultiScaleSetAbstraction(nn.Module):
+    """Several :class:`SetAbstraction` scales around the same centres, side by side.
+
+    Scale ``i`` has ``local_nns[i]``, the radius ``r[i]`` (or ``None``) and ``k[i]`` neighbours.
+
+    >>> nns = [SharedMLP([3, 8]), SharedMLP([3, 16])]
+    >>> layer = MultiScaleSetAbstraction(nns, ratio=0.5, r=[0.3, 0.6], k=[8, 16])
+    >>> layer(None, torch.rand(20, 3)).x.shape
+    torch.Size([10, 24])
+    """
+
+    def __init__(
+        self,
+        local_nns: Sequence[nn.Module],
+        *,
+        ratio: float | None = None,
+        num_samples: int | None = None,
+        r: Sequence[float | None],
+        k: Sequence[int],
+        scale_offsets: bool = False,
+    ) -> None:
+        super().__init__()
+        if not 0 < len(local_nns) == len(r) == len(k):
+            raise ValueError(
+                f"expected a network, r and k per scale, got {len(local_nns)}, {len(r)} and {len(k)}"
+            )
+        self.scales = nn.ModuleList(
+            SetAbstraction(
+                local_nn,
+                ratio=ratio,
+                num_samples=num_samples,
+                r=radius,
+                k=count,
+                scale_offsets=scale_offsets,
+            )
+            for local_nn, radius, count in zip(local_nns, r, k, strict=True)
+        )
+
+    def reset_parameters(self) -> None:
+        reset(self.scales)
+
+    def forward(
+        self,
+        x: Tensor | None,
+        pos: Tensor,
+        batch: Sets = None,
+        *,
+        ptr: Tensor | None = None,
+        size: int | None = None,
+    ) -> Points:
+        return _abstract_unordered(self, x, pos, SetLayout.of(pos, batch, ptr, size))
+
+    def abstract(self, points: Points) -> Points:
+        """As :meth:`SetAbstraction.abstract`."""
+        scales: list[SetAbstraction] = list(self.scales)  # type: ignore[arg-type]
+        centres = scales[0].sample(points)
+        return centres._replace(x=join(*[scale.summarise(points, centres) for scale in scales]))
+
+
+def _abstract_unordered(
+    layer: SetAbstraction | MultiScaleSetAbstraction, x: Tensor | None, pos: Tensor, sets: SetLayout
+) -> Points:
+    points = order_points(x, pos, sets)
+    centres = layer.abstract(points)
+    assert centres.x is not None
+    taint = ops.broadcast(grouping.taint(join(x, pos), sets), centres.batch)
+    return centres._replace(x=centres.x + taint.to(centres.x.dtype), rows=points.rows[centres.rows])
