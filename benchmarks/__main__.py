@@ -1,0 +1,81 @@
+"""Run the benchmarks and print their table."""
+
+import argparse
+import os
+import re
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.harness import Inputs, machine_rates, measure
+
+MODULES = ("models", "attention", "relation", "geometry", "operations", "layers")
+HEADER = (
+    "| Work | Ours, ms | Fastest peer | Its ms | Ratio | Ratio to compiled | Peak MB, ours / peer "
+    "| Share of machine |\n|---|--:|---|--:|--:|--:|--:|--:|"
+)
+START, END = "<!-- table -->", "<!-- end of table -->"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
+
+
+def row(name: str, found: dict[str, Any], rates: tuple[float, float]) -> str:
+    times, peer = found["seconds"], found["peer"]
+    ours = times["ours"]
+    compiled = [time for key, time in times.items() if key.endswith("compiled")]
+    share = ""
+    if found["flops"]:
+        share = f"{found['flops'] / ours / rates[0]:.0%} of FLOP/s"
+    elif found["traffic"]:
+        share = f"{found['traffic'] / ours / rates[1]:.0%} of bytes/s"
+    peaks = (
+        f"{peak / 1e6:,.0f}" for peak in (found["peak"], found["peer_peak"]) if peak is not None
+    )
+    against = [peer, milliseconds(times[peer]), f"{times[peer] / ours:.2f}"] if peer else [""] * 3
+    cells = [name, milliseconds(ours), *against, f"{min(compiled) / ours:.2f}" if compiled else ""]
+    return "| " + " | ".join([*cells, " / ".join(peaks), share]) + " |"
+
+
+def write(page: Path, rows: dict[str, str]) -> None:
+    """Put the rows in the page's table, in place of those with the same names."""
+    before, table, after = re.split(f"{START}|{END}", page.read_text())
+    old = {line.split(" | ")[0][2:]: line for line in table.strip().splitlines()[2:]}
+    lines = "\n".join((old | rows).values())
+    page.write_text(f"{before}{START}\n\n{HEADER}\n{lines}\n\n{END}{after}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "clouds", type=Path, help="a folder of <class>/test/*.npy, 1,024 points each"
+    )
+    parser.add_argument("--modules", nargs="+", default=MODULES, choices=MODULES)
+    parser.add_argument("--only", default="", help="a regular expression for the rows' names")
+    parser.add_argument("--seconds", type=float, default=2, help="time spent on each row")
+    parser.add_argument("--compiled", action="store_true", help="add peers under torch.compile")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="update this page's table")
+    args = parser.parse_args()
+
+    inputs = Inputs(args.clouds, torch.device(args.device), args.compiled)
+    rates = machine_rates(inputs.device)
+    on_card = inputs.device.type == "cuda"
+    machine = torch.cuda.get_device_name() if on_card else f"{os.cpu_count()} cores"
+    print(f"{machine}, torch {torch.__version__}, {torch.get_num_threads()} threads: ", end="")
+    print(f"{rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.0f} GB/s\n\n{HEADER}")
+    for module in args.modules:
+        for name, make in import_module(f"benchmarks.{module}").CASES.items():
+            if re.search(args.only, name):
+                torch.manual_seed(0)
+                line = row(name, measure(make(inputs), inputs.device, args.seconds), rates)
+                print(line, flush=True)
+                if args.write:
+                    write(args.write, {name: line})
+
+
+if __name__ == "__main__":
+    main()
