@@ -1,0 +1,1 @@
+"""Pools, as PyG ``Aggregation``s. ``pyg_sets.nn`` exports them."""

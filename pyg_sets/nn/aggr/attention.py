@@ -1,0 +1,79 @@
+"""Global attention, plain or gated (Ilse, Tomczak and Welling, 2018)."""
+
+from typing import Any
+
+from torch import Tensor
+
+from pyg_sets import ops
+from pyg_sets.data import SetLayout, Sets
+from pyg_sets.nn.aggr.base import SetAggregation, elements_first
+from pyg_sets.nn.dense import Dense, check_channels
+
+
+class AttentionPool(SetAggregation):
+    r"""A weighted mean, in which each head's learned query weighs that head's share of the channels.
+
+    .. math:: y^h = \sum_j \operatorname{softmax}_j(q_h \cdot k_j) \, x_j^h
+
+    The key :math:`k_j` is :math:`x_j`; with ``hidden_channels`` it is :math:`\tanh(V x_j)`, and
+    if ``gated``, :math:`\tanh(V x_j) \odot \sigma(U x_j)`. The result is as wide as ``x``.
+
+    >>> pool = AttentionPool(8, heads=2, gated=True)
+    >>> out, weights = pool(torch.randn(5, 8), torch.tensor([0, 0, 0, 1, 1]), return_weights=True)
+    >>> out.shape, weights.shape
+    (torch.Size([2, 8]), torch.Size([5, 2]))
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        *,
+        heads: int = 1,
+        hidden_channels: int | None = None,
+        gated: bool = False,
+    ) -> None:
+        super().__init__()
+        check_heads(in_channels, heads)
+        width = in_channels if hidden_channels is None else hidden_channels
+        self.in_channels = in_channels
+        self.heads = heads
+        self.key = Dense(in_channels, width, act="tanh") if gated or hidden_channels else None
+        self.gate = Dense(in_channels, width, act="sigmoid") if gated else None
+        self.query = Dense(width, heads, act=None)
+        self.query.linear.register_parameter("bias", None)  # The softmax would cancel it.
+
+    def forward(
+        self,
+        x: Tensor,
+        index: Sets = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+        return_weights: bool = False,
+    ) -> Any:
+        """With ``return_weights``, also the weights: shaped as ``x``, with heads for channels."""
+        rows = elements_first(x, dim)
+        sets = SetLayout.of(rows, index, ptr, dim_size)
+        out, weights = (part.movedim(0, dim) for part in self._attend(rows, sets))
+        return (out, weights) if return_weights else out
+
+    def pool(self, x: Tensor, sets: SetLayout) -> Tensor:
+        return self._attend(x, sets)[0]
+
+    def _attend(self, x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
+        if x.dim() < 2 or x.size(-1) != self.in_channels:
+            raise ValueError(
+                f"expected x of shape [elements, ..., {self.in_channels}], got {list(x.shape)}"
+            )
+        keys = x if self.key is None else self.key(x)
+        keys = keys if self.gate is None else keys * self.gate(x)
+        weights = ops.softmax(self.query(keys), sets)
+        shares = x.unflatten(-1, (self.heads, self.in_channels // self.heads))
+        return ops.weighted_sum(shares, weights, sets).flatten(-2), weights
+
+
+def check_heads(channels: int, heads: int) -> None:
+    """Raise unless the heads can share the channels equally."""
+    check_channels(channels=channels, heads=heads)
+    if channels % heads:
+        raise ValueError(f"heads must divide the {channels} channels, got {heads}")
