@@ -4,6 +4,7 @@ from pyg_sets.ops.dense import Lookup, linear, linear_max
 from pyg_sets.ops.geometry import fps, knn, knn_graph, knn_interpolate, radius, radius_graph
 from pyg_sets.ops.per_set import set_matmul
 from pyg_sets.ops.pooling import broadcast, pool, softmax
+from pyg_sets.ops.weighted import weighted_sum
 
 __all__ = [
     "Lookup",
@@ -19,4 +20,5 @@ __all__ = [
     "radius_graph",
     "set_matmul",
     "softmax",
+    "weighted_sum",
 ]
