@@ -1,6 +1,7 @@
 """Layers on packed sets: plain modules, PyG ``Aggregation``s and ``MessagePassing``s."""
 
 from pyg_sets.nn.abstraction import MultiScaleSetAbstraction, Points, SetAbstraction
+from pyg_sets.nn.aggr.reduction import Pool
 from pyg_sets.nn.dense import Dense, SharedMLP
 from pyg_sets.nn.propagation import FeaturePropagation
 from pyg_sets.nn.subtract import SubtractContext
@@ -11,6 +12,7 @@ __all__ = [
     "FeaturePropagation",
     "MultiScaleSetAbstraction",
     "Points",
+    "Pool",
     "SetAbstraction",
     "SharedMLP",
     "SubtractContext",
