@@ -1,6 +1,7 @@
 """Layers on packed sets: plain modules, PyG ``Aggregation``s and ``MessagePassing``s."""
 
 from pyg_sets.nn.abstraction import MultiScaleSetAbstraction, Points, SetAbstraction
+from pyg_sets.nn.aggr.attention import AttentionPool
 from pyg_sets.nn.aggr.deep_sets import DeepSetsPool
 from pyg_sets.nn.aggr.multi import MultiPool
 from pyg_sets.nn.aggr.reduction import Pool
@@ -10,6 +11,7 @@ from pyg_sets.nn.subtract import SubtractContext
 from pyg_sets.nn.tnet import TNet, orthogonality_penalty
 
 __all__ = [
+    "AttentionPool",
     "DeepSetsPool",
     "Dense",
     "FeaturePropagation",
