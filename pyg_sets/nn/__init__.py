@@ -5,6 +5,7 @@ from pyg_sets.nn.aggr.attention import AttentionPool
 from pyg_sets.nn.aggr.deep_sets import DeepSetsPool
 from pyg_sets.nn.aggr.multi import MultiPool
 from pyg_sets.nn.aggr.reduction import Pool
+from pyg_sets.nn.aggr.tree import TreePool
 from pyg_sets.nn.dense import Dense, SharedMLP
 from pyg_sets.nn.propagation import FeaturePropagation
 from pyg_sets.nn.subtract import SubtractContext
@@ -23,5 +24,6 @@ __all__ = [
     "SharedMLP",
     "SubtractContext",
     "TNet",
+    "TreePool",
     "orthogonality_penalty",
 ]
