@@ -1,5 +1,6 @@
 """Whole networks, and the registry that finds them by name."""
 
+from pyg_sets.models.attention_mil import AttentionMIL
 from pyg_sets.models.base import Encoding, InputSite, SetModel
 from pyg_sets.models.deep_sets import DeepSets
 from pyg_sets.models.hierarchy import HierarchicalModel, Partition
@@ -10,6 +11,7 @@ from pyg_sets.models.registry import create_model, list_models, model_class, reg
 from pyg_sets.models.simple import Simple
 
 __all__ = [
+    "AttentionMIL",
     "DeepSets",
     "Encoding",
     "HierarchicalModel",
