@@ -1,0 +1,70 @@
+"""Losses that leave out masked classes and missing labels, without waiting for the device."""
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch
+
+from pyg_sets.models import SetModel
+
+
+def task_loss(model: SetModel, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
+    """The default loss: cross-entropy for integer ``y``, else squared error, plus any penalty."""
+    check_labels(model, batch)
+    outputs, penalty = model(batch, return_penalty=True)
+    if batch.y.is_floating_point():
+        return squared_error(outputs, batch.y) + penalty
+    return cross_entropy(outputs, batch.y.reshape(-1).long(), label_smoothing) + penalty
+
+
+def check_labels(model: SetModel, batch: Batch) -> None:
+    """Raise unless ``batch.y`` suits the model's outputs. Only values on the host are read."""
+    y, level, width = batch.y, model.level, model.out_channels
+    if not isinstance(y, Tensor):
+        raise ValueError(f"expected labels as a tensor y, got data with {sorted(batch.keys())}")
+    rows = len(batch.batch) if level == "element" else batch.num_graphs
+    if y.numel() != rows * (width if y.is_floating_point() else 1):
+        wanted = f"{width} floating-point targets" if y.is_floating_point() else "one class id"
+        raise ValueError(
+            f"a model with level={level!r} needs {wanted} per {level}, "
+            f"got y of shape {list(y.shape)} for {rows} {level}s"
+        )
+    if y.is_cpu and not y.is_floating_point() and y.numel() and y.max() >= width:
+        raise ValueError(f"the model has {width} classes, but y has the class id {int(y.max())}")
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Mean cross-entropy over the rows whose label is not negative.
+
+    Smoothing spreads only over classes whose logit is above −∞, so a masked class adds nothing.
+
+    >>> logits = torch.tensor([[0.0, 0.0, -torch.inf], [9.0, 0.0, 0.0]])
+    >>> cross_entropy(logits, torch.tensor([0, -1]), smoothing=0.2).exp().item()
+    2.0
+    """
+    log_p = _widen(logits).log_softmax(1)
+    losses = -log_p.gather(1, labels.clamp(min=0).unsqueeze(1)).squeeze(1)
+    if smoothing:
+        masked = logits == -torch.inf
+        spread = -log_p.masked_fill(masked, 0).sum(1) / (~masked).sum(1)
+        losses = (1 - smoothing) * losses + smoothing * spread
+    return _mean(losses, labels >= 0)
+
+
+def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Mean squared error over the targets that are not NaN.
+
+    >>> squared_error(torch.zeros(2, 1), torch.tensor([3.0, torch.nan])).item()
+    9.0
+    """
+    outputs = _widen(outputs)
+    targets = targets.reshape(outputs.shape).to(outputs.dtype)
+    known = ~targets.isnan()
+    return _mean((outputs - torch.where(known, targets, 0)).square(), known)
+
+
+def _widen(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _mean(values: Tensor, counted: Tensor) -> Tensor:
+    return torch.where(counted, values, 0).sum() / counted.sum().clamp(min=1)

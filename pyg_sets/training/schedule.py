@@ -1,0 +1,196 @@
+"""Callbacks that follow a run: how far it is, whether its loss is finite, and the progress bar."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from tqdm.auto import tqdm
+
+from pyg_sets.training.batches import mix
+from pyg_sets.training.recipe import Recipe, lr_factor
+
+# Reading a loss waits for the device, so on a GPU losses are read in groups, between steps.
+_STEPS_BETWEEN_READS = 50
+
+
+class Schedule(Callback):
+    """Counts steps and seconds, and from them sets each step's learning rate and random state.
+
+    Every step seeds torch from the run's seed and its own number, so a resumed run needs no
+    generator's state to go on exactly.
+    """
+
+    def __init__(
+        self, recipe: Recipe, seed: int, optimizer: Optimizer, steps_per_epoch: int
+    ) -> None:
+        self.recipe = recipe
+        self.seed = seed
+        self.steps_per_epoch = steps_per_epoch
+        self.step = 0
+        self.seconds = 0.0
+        self.history: list[dict[str, float]] = []
+        self.signalled = False  # This process has had Ctrl-C.
+        self.stopping = False  # All processes know that one of them has.
+        self._optimizer = optimizer
+        self._peaks = [group["lr"] for group in optimizer.param_groups]
+        self._tick: float | None = None
+
+    @property
+    def fraction(self) -> float:
+        """The part of the run that is done."""
+        if self.recipe.minutes is not None:
+            return min(1.0, self.seconds / (60 * self.recipe.minutes))
+        assert self.recipe.epochs is not None
+        return self.step / (self.recipe.epochs * self.steps_per_epoch)
+
+    @property
+    def peak_lr(self) -> float:
+        return max(self._peaks)
+
+    def scale_lr(self, factor: float) -> None:
+        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * factor
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.seed = trainer.strategy.broadcast(self.seed)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        self.scale_lr(lr_factor(self.fraction))
+        seed, device = mix(self.seed, self.step, trainer.global_rank), pl_module.device
+        # `torch.manual_seed` also records a traceback for each absent backend, which is slow.
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        self.step += 1
+        # The clock starts after the first step, which compiles kernels.
+        now = time.monotonic()
+        self.seconds += now - (self._tick or now)
+        self._tick = now
+        self.stopping = self.signalled
+        if trainer.world_size > 1:  # One clock for all, or rates and weights would drift apart.
+            shared = pl_module.all_gather(torch.tensor([self.seconds, self.signalled]))
+            self.seconds, stopping = torch.as_tensor(shared).amax(0).tolist()
+            self.stopping = bool(stopping)
+        if self.fraction >= 1:
+            trainer.should_stop = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("seed", "step", "seconds", "history")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name in self.state_dict():
+            setattr(self, name, state_dict[name])
+
+
+class LossWatch(Callback):
+    """Averages the losses of an epoch, and stops the run at one that is not finite."""
+
+    def __init__(self, schedule: Schedule, explain: Callable[[int], str]) -> None:
+        self._schedule = schedule
+        self._explain = explain
+        self._unread: list[Tensor] = []
+        self._total, self._count = 0.0, 0
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:  # type: ignore[override]
+        self._unread.append(outputs["loss"])
+        if pl_module.device.type == "cpu" or len(self._unread) >= _STEPS_BETWEEN_READS:
+            self.check(trainer)
+
+    def check(self, trainer: Trainer, weights: bool = False) -> None:
+        """Read the losses so far. With ``weights``, also make sure that the model is finite."""
+        if self._unread:
+            losses = trainer.strategy.reduce(torch.stack(self._unread).float()).tolist()
+            self._unread.clear()
+            for step, loss in enumerate(losses, self._schedule.step - len(losses)):
+                if not math.isfinite(loss):
+                    self._stop(f"the loss became {loss}", step)
+            self._total += sum(losses)
+            self._count += len(losses)
+        if weights:
+            tensors = trainer.lightning_module.state_dict().values()
+            broken = not torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+            if trainer.strategy.reduce_boolean_decision(broken, all=False):
+                self._stop("the weights stopped being finite", self._schedule.step - 1)
+
+    def end_epoch(self, trainer: Trainer) -> float:
+        """The mean loss of the epoch that has just ended."""
+        self.check(trainer)
+        mean = self._total / self._count
+        self._total, self._count = 0.0, 0
+        return mean
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": self._total, "count": self._count}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._total, self._count = state_dict["total"], state_dict["count"]
+
+    def _stop(self, event: str, step: int) -> None:
+        epoch = step // self._schedule.steps_per_epoch + 1
+        raise FloatingPointError(
+            f"{event} at step {step + 1}, epoch {epoch}: {self._explain(step)}"
+        )
+
+
+class ProgressBar(Callback):
+    """One bar for the whole run on a terminal, and a line for each tenth of it in a log."""
+
+    _SHOWN = ("loss", "val_accuracy", "val_miou", "val_rmse")
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._bar: Any = None
+        self._tenths = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._tenths = int(10 * self._schedule.fraction)
+            self._bar = tqdm(
+                total=1.0,
+                initial=self._schedule.fraction,
+                bar_format="{percentage:3.0f}%|{bar}| {elapsed}<{remaining} {desc}",
+                mininterval=0.25,
+                disable=None,
+            )
+
+    def on_train_batch_end(self, *_: Any) -> None:  # type: ignore[override]
+        if self._bar is None:
+            return
+        fraction = self._schedule.fraction
+        if not self._bar.disable:
+            self._bar.set_description_str(self._status(), refresh=False)
+            self._bar.update(min(fraction - self._bar.n, 1 - self._bar.n))
+        elif self._tenths < int(10 * fraction) < 10:
+            self._tenths = int(10 * fraction)
+            self._log()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._bar is not None and self._bar.disable:
+            self._log()
+        elif self._bar is not None:
+            self._bar.set_description_str(self._status())
+            self._bar.close()
+
+    def on_exception(self, *_: Any) -> None:  # type: ignore[override]
+        if self._bar is not None:
+            self._bar.close()
+
+    def _log(self) -> None:
+        schedule = self._schedule
+        print(
+            f"{schedule.fraction:4.0%} {schedule.seconds:5.0f} s  {self._status()}", file=sys.stderr
+        )
+
+    def _status(self) -> str:
+        last = self._schedule.history[-1] if self._schedule.history else {}
+        scores = [f"{name} {last[name]:.3f}" for name in self._SHOWN if name in last]
+        epoch = (self._schedule.step - 1) // self._schedule.steps_per_epoch + 1
+        return ", ".join([f"epoch {epoch}", *scores])
