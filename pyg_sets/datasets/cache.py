@@ -1,5 +1,6 @@
 """The memory-mapped cache that every dataset shares: raw arrays and one JSON file, no pickle."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-VERSION = 1
+VERSION = 3
 """Raise this whenever a reader, the sampling or the layout changes what a cache holds."""
 
 DTYPES = {
@@ -80,8 +81,7 @@ def cached(
     One process builds while others wait, and a store appears whole or not at all. Where no cache
     folder can be written, the store is temporary.
     """
-    slot = f"{re.sub(r'[^A-Za-z0-9_]+', '_', name)[:40]}-{digest(options)}"
-    version = digest(VERSION, state)
+    slot, version = _slot(name, options), digest(VERSION, state)
     for parent in dict.fromkeys([cache_folder(root), cache_folder()]):
         folder = parent / slot / version
         if not force and (store := _open(folder)) is not None:
@@ -105,6 +105,20 @@ def cached(
                 shutil.rmtree(partial, ignore_errors=True)
             return Store(folder)
     return temporary(build)
+
+
+def alias(store: Store, name: str, options: Any) -> None:
+    """Let other ``options``, which would build the same store, find this one."""
+    slot = store.folder.parent
+    link = slot.with_name(f".{_slot(name, options)}.alias")
+    if (slot / "CACHEDIR.TAG").exists():
+        with contextlib.suppress(OSError):  # A read-only cache does without.
+            if not link.exists() or link.read_text() != slot.name:
+                link.write_text(slot.name)
+
+
+def _slot(name: str, options: Any) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '_', name)[:40]}-{digest(options)}"
 
 
 def temporary(build: Build) -> Store:
@@ -133,6 +147,9 @@ def _write(build: Build, folder: Path) -> None:
 
 def _open(folder: Path) -> Store | None:
     try:
+        if not folder.exists():
+            link = folder.parent.with_name(f".{folder.parent.name}.alias")
+            folder = link.with_name(link.read_text()) / folder.name
         return Store(folder)
     except (OSError, ValueError, LookupError, TypeError):
         return None

@@ -4,10 +4,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
-import torch
 
 from pyg_sets.datasets import limits
-from pyg_sets.transforms.sampling import blend, corner_weights, face_normals
 
 LABEL = "label"
 """The name that every reader gives to a column of per-element labels."""
@@ -61,27 +59,37 @@ class Cloud:
         return self
 
     def sampled(self, num_points: int, normals: bool) -> "Cloud":
-        """Points spread evenly over this mesh. They depend on nothing but the mesh."""
+        """Points spread evenly over this mesh. They depend on nothing but the mesh.
+
+        ``SampleMesh`` draws anew on any device; this needs the same bits from every process.
+        """
         assert self.face is not None
-        pos, triangles = torch.from_numpy(self.pos), torch.from_numpy(self.face)
-        directions = face_normals(pos, triangles).numpy()
-        area = np.sqrt(np.einsum("ij,ij->i", directions, directions)).cumsum()
+        if self.pos.shape[1] != 3 or any(v.dtype.kind != "f" for v in self.columns.values()):
+            raise ValueError("has faces, so its vertices must have x, y, z and only numbers")
+        a, b, c = (self.pos.take(corner, axis=0).T for corner in self.face.T)
+        (ux, uy, uz), (vx, vy, vz) = b - a, c - a
+        directions = np.stack([uy * vz - uz * vy, uz * vx - ux * vz, ux * vy - uy * vx])
+        area = np.sqrt(np.square(directions).sum(0)).cumsum()
         if area[-1] == 0:
             raise ValueError("its faces have no area, so there is no surface to sample")
         places, weights = _draws(num_points)
         chosen = np.searchsorted(area, places * area[-1], side="right").clip(max=len(area) - 1)
-        corners = torch.from_numpy(self.face[chosen])
+        corners = self.face[chosen].T
 
         def follow(values: np.ndarray) -> np.ndarray:
-            return blend(torch.tensor(values), corners, weights).numpy()
+            a, b, c = (values.take(corner, axis=0).T for corner in corners)
+            return (a + weights[0] * (b - a) + weights[1] * (c - a)).T
 
-        normal = directions[chosen] if normals else None
+        normal = directions.T[chosen] if normals else None
         if self.normal is not None:
             normal = follow(self.normal)
         if normal is not None:
             normal = normal / np.linalg.norm(normal, axis=1, keepdims=True).clip(min=1e-300)
         columns = {name: follow(values) for name, values in self.columns.items()}
-        return Cloud(blend(pos, corners, weights).numpy(), None, normal, columns, self.notes)
+        if LABEL in columns:
+            nearest = np.vstack([1 - weights.sum(0), weights]).argmax(0)
+            columns[LABEL] = self.columns[LABEL][corners[nearest, np.arange(num_points)]]
+        return Cloud(follow(self.pos), None, normal, columns, self.notes)
 
     def thinned(self, num_points: int) -> "Cloud":
         """This cloud with only ``num_points`` of its points."""
@@ -98,11 +106,11 @@ def fixed_subset(pos: np.ndarray, count: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=4)
-def _draws(count: int) -> tuple[np.ndarray, torch.Tensor]:
+def _draws(count: int) -> tuple[np.ndarray, np.ndarray]:
     """One place in each equal share of the area, shuffled, and where in its triangle each lies."""
     random = np.random.RandomState(0)  # Its stream is the same in every NumPy version.
     places = (random.permutation(count) + random.uniform(size=count)) / count
-    return places, corner_weights(torch.from_numpy(random.uniform(size=(count, 2))))
+    return places, np.diff(np.sort(random.uniform(size=(2, count)), axis=0), axis=0, append=1)
 
 
 def fan(sizes: np.ndarray, starts: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -28,15 +28,11 @@ def rows_of(store: Store, key: str, ids: np.ndarray) -> np.ndarray:
     return array.take(np.arange(sizes.sum()) + np.repeat(ends - sizes.cumsum(), sizes), axis=0)
 
 
-def element_labels(store: Store, ids: np.ndarray) -> dict[float, str]:
-    """The values in the label column of the sets ``ids``, rising, with their class names."""
-    column = store.meta["columns"].index(LABEL)
-    values: set[float] = set()
-    for part in chunks(store, ids, len(store.meta["columns"])):
-        values.update(np.unique(rows_of(store, "x", part)[:, column]).tolist())
+def element_labels(store: Store) -> dict[float, str]:
+    """The values in the label column, rising, with their class names."""
     # A published dataset numbers its classes itself.
     names = store.meta["categories"].get(LABEL) or store.meta["schema"].get("class_names")
-    return {v: names[int(v)] if names else number_name(v) for v in sorted(values)}
+    return {v: names[int(v)] if names else number_name(v) for v in store.meta["label_values"]}
 
 
 class Encoder:
@@ -75,7 +71,7 @@ class Encoder:
     def _bind_labels(self, ids: np.ndarray) -> None:
         schema, labels = self.schema, [self.store.meta["labels"][i] for i in ids]
         if schema.task == "element":
-            found = element_labels(self.store, ids)
+            found = element_labels(self.store)
             self._classes = np.array(list(found)), self._class_ids(list(found.values()))
             return
         if schema.task == "regression":

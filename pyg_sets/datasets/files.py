@@ -1,12 +1,13 @@
 """Folders and archives, behind one way to list and read their files."""
 
+import functools
 import os
 import shutil
 import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -51,17 +52,12 @@ def open_files(path: Path) -> Iterator[Files]:
     if path.is_dir():
         yield Files([name for name, _ in _walk(path)], lambda name: read_file(path / name))
     elif path.suffix.lower() == ".zip":
-        with _named(path), damaged("a zip archive"):
-            archive = zipfile.ZipFile(path)
-        with archive:
-            with _named(path):
-                files = _zip_files(archive)
-            yield files
+        with ExitStack() as stack:
+            yield _zip_files(path, stack)
     else:
         # A compressed tar can only be read from its start, so it is unpacked for the while.
         with tempfile.TemporaryDirectory(prefix="pyg_sets-") as folder:
-            with _named(path):
-                copies = _unpack_tar(path, Path(folder))
+            copies = _unpack_tar(path, Path(folder))
             yield Files(sorted(copies), lambda name: read_file(copies[name]))
 
 
@@ -75,14 +71,6 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except (FileNotFoundError, PermissionError) as error:
         raise ValueError(f"cannot be opened: {error.strerror}") from None
-
-
-@contextmanager
-def _named(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def _is_litter(name: str) -> bool:
@@ -119,7 +107,13 @@ def _member_name(name: str, seen: dict[str, Any]) -> str | None:
     return None if any(map(_is_litter, path.parts)) else str(path)
 
 
-def _zip_files(archive: zipfile.ZipFile) -> Files:
+def _zip_files(path: Path, stack: ExitStack) -> Files:
+    @functools.cache
+    def opened(process: int) -> zipfile.ZipFile:  # Forked workers must not share a file position.
+        return stack.enter_context(zipfile.ZipFile(path))
+
+    with damaged("a zip archive"):
+        archive = opened(os.getpid())
     entries = [entry for entry in archive.infolist() if not entry.filename.endswith(("/", "\\"))]
     limits.check(sum(e.file_size for e in entries), limits.MAX_ARCHIVE_BYTES, "bytes unpacked")
     members: dict[str, zipfile.ZipInfo] = {}
@@ -129,7 +123,7 @@ def _zip_files(archive: zipfile.ZipFile) -> Files:
 
     def read(name: str) -> bytes:
         limits.check(members[name].file_size, limits.MAX_FILE_BYTES, "bytes")
-        with damaged("readable in its archive"), archive.open(members[name]) as file:
+        with damaged("readable in its archive"), opened(os.getpid()).open(members[name]) as file:
             return file.read(members[name].file_size + 1)
 
     return Files(sorted(members), read)

@@ -50,6 +50,23 @@ def check_column_types(store: Store, schema: Schema) -> None:
             raise ValueError(f"column {feature.column!r} has {found}, unlike in the training data")
 
 
+def unknown_categories(store: Store, schema: Schema) -> list[str]:
+    """A note for each text column with values that the model has no input for."""
+    notes = []
+    known: dict[str, list[str]] = {}
+    for feature in schema.features:
+        if feature.category is not None:
+            known.setdefault(feature.column, []).append(feature.category)
+    text = list(store.meta["categories"].items())
+    for name, place in zip(known, match(known, [name for name, _ in text]), strict=True):
+        words = text[place][1] if place >= 0 else []
+        if new := [w for w, i in zip(words, match(words, known[name]), strict=True) if i < 0]:
+            notes.append(
+                f"{listed(new)} in column {name!r} never came up in training: read as empty"
+            )
+    return notes
+
+
 def with_inputs(
     schema: Schema,
     store: Store,
@@ -137,7 +154,8 @@ def _features(
             if index < 0:
                 features.append(Feature(name, None, float(mean[place]), float(std[place])))
             continue
-        if choose and index < 0 and len(text[name]) > max(32, store.ptr[-1] / 2):
+        asked = not choose or name in store.meta.get("named_columns", ())
+        if not asked and index < 0 and len(text[name]) > max(32, store.ptr[-1] / 2):
             notes.append(f"left out column {name!r}, whose text differs on most rows, as an id")
             dropped.append(name)
             continue
@@ -188,7 +206,7 @@ def with_outputs(
         targets = [Target(*values) for values in found][len(schema.targets) :]
         return replace(schema, targets=(*schema.targets, *targets))
     if schema.task == "element":
-        names = ordered(element_labels(store, ids).values())
+        names = ordered(element_labels(store).values())
     else:
         names = ordered(labels[i] for i in ids)
         if untrained := ordered(set(names) - {labels[i] for i in train}):

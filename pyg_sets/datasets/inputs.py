@@ -15,6 +15,7 @@ from pyg_sets.datasets.cache import temporary
 from pyg_sets.datasets.dataset import SetDataset
 from pyg_sets.datasets.encoding import Encoder
 from pyg_sets.datasets.files import Files, is_archive, open_files, read_file
+from pyg_sets.datasets.fitting import unknown_categories
 from pyg_sets.datasets.layouts import Item, Layout, load_cloud
 from pyg_sets.datasets.messages import DataWarning, listed
 from pyg_sets.datasets.names import match
@@ -69,9 +70,9 @@ def open_inputs(
     require_sets("the input", names, skipped, skip_bad)
     with about(sources[0] if len(sources) == 1 and isinstance(sources[0], Path) else "the input"):
         ids = usable(store, schema, names, skipped, skip_bad, complete=True)
-    for note in store.meta["notes"]:
+    for note in (*store.meta["notes"], *unknown_categories(store, schema)):
         warnings.warn(note, DataWarning, stacklevel=2)
-    dataset = SetDataset(Encoder(store, schema, np.array(ids), names, labelled=False), ids)
+    dataset = SetDataset(Encoder(store, schema, ids, names, labelled=False), ids)
     dataset.skipped = skipped
     return dataset
 
@@ -100,9 +101,8 @@ def _write_files(
             if not path.is_dir() and not is_archive(path):
                 yield Item(str(path), partial(load_cloud, loose, str(path), reading))
                 continue
-            files = stack.enter_context(open_files(path))
             with about(path):
-                layout = layout_of(files, reading)
+                layout = layout_of(stack.enter_context(open_files(path)), reading)
             notes.extend(f"{path}: {note}" for note in layout.notes)
             for item in layout.items:
                 item.name = f"{path}{os.sep}{item.name}"
@@ -110,7 +110,7 @@ def _write_files(
 
     with ExitStack() as stack:
         found = (_with_condition(item, schema, condition) for item in items(stack))
-        return write_layout(Layout(found, {"task": schema.task}, notes), reading, folder)
+        return write_layout(Layout(list(found), {"task": schema.task}, notes), reading, folder)
 
 
 def _with_condition(item: Item, schema: Schema, given: str | None) -> Item:

@@ -14,8 +14,9 @@ from pyg_sets.datasets.encoding import Encoder
 from pyg_sets.datasets.messages import BadFilesError, DataWarning, listed
 from pyg_sets.datasets.names import SPLITS, match
 from pyg_sets.datasets.options import Reading
+from pyg_sets.datasets.readers.columns import column_name
 from pyg_sets.datasets.schema import FORMAT, Kind, Normalization, Schema, SplitRule, Task
-from pyg_sets.datasets.sources import Root, Source, about, open_store, resolve
+from pyg_sets.datasets.sources import Root, Source, about, open_store, resolve, share_store
 from pyg_sets.datasets.splitting import Splitter
 
 Column = str | int
@@ -125,6 +126,15 @@ def open_data(
         raise ValueError("grow=True needs the schema to grow")
     found = resolve(source, root)
     chosen = None if features is None else _names(features)
+    ignored = _names(ignore_columns)
+    if found.has_files or found.content is None:
+        _refuse("tables", pos_columns=pos_columns, categorical=categorical, header=header)
+        chosen, ignored = (
+            chosen and tuple(map(column_name, chosen)),
+            tuple(map(column_name, ignored)),
+        )
+    elif kind == "clouds" and not pos_columns and schema is None:
+        raise ValueError("a table's sets are clouds only if pos_columns names their coordinates")
     reading = Reading(
         task=task,
         kind=kind,
@@ -136,7 +146,7 @@ def open_data(
         split_column=None if split_column is None else str(split_column),
         pos_columns=_names(pos_columns),
         features=None if found.has_files else chosen,
-        ignored=_names(ignore_columns),
+        ignored=ignored,
         categorical=_names(categorical),
         header=header,
         decimal=decimal,
@@ -146,13 +156,21 @@ def open_data(
     store = open_store(found, reading, force_reload)
     rule = SplitRule(int(seed), float(test_fraction), float(val_fraction))
     choices = Choices(rule, normalize, normals, chosen if found.has_files else None, skip_bad)
-    return split_store(found, store, reading, choices, schema, grow)
+    splits = split_store(found, store, reading, choices, schema, grow)
+    if schema is None:
+        share_store(found, store, reading_for(splits.schema, Reading(decimal=decimal)))
+    return splits
 
 
 def _check_choices(**options: tuple[Any, Any]) -> None:
     for name, (value, choices) in options.items():
         if value is not None and value not in get_args(choices):
             raise ValueError(f"{name} must be one of {listed(get_args(choices))}, got {value!r}")
+
+
+def _refuse(owner: str, **options: Any) -> None:
+    if given := [name for name, value in options.items() if value not in (None, (), [])]:
+        raise ValueError(f"{given[0]} applies only to {owner}, but the data is files")
 
 
 def _names(columns: Columns) -> tuple[str, ...]:
@@ -177,7 +195,7 @@ def reading_for(schema: Schema, given: Reading, grow: bool = False) -> Reading:
     return replace(
         given,
         task=schema.task,
-        kind=schema.kind,
+        kind=schema.kind if schema.kind_given else None,
         num_points=schema.num_points,
         max_points=schema.max_points,
         normals=schema.normals or (grow and given.normals),
@@ -232,6 +250,8 @@ def split_store(
             schema = encoder.schema = replace(schema, split=splitter.with_witnesses(rule, encoder))
         elif not splitter.recognises(rule, encoder):
             splits = splitter.as_new()
+        if not (fresh or grow):
+            notes += fitting.unknown_categories(store, schema)
     for note in notes:
         warnings.warn(f"{source.name}: {note}", DataWarning, stacklevel=3)
     train_set, val_set, test_set = (
@@ -279,11 +299,15 @@ def _blank_schema(store: Store, reading: Reading, choices: Choices) -> Schema:
                 f"every file has {sizes.pop()} rows and many columns: save points as rows, or give "
                 "kind='bags' if these are the elements"
             )
+    columns = store.meta["columns"]
+    if "set_column" not in facts and -1 in match(reading.ignored, columns):
+        raise ValueError(f"cannot ignore {listed(reading.ignored)}: it has {listed(columns)}")
     default = "shared" if facts["task"] == "regression" and dims else "set"
     schema = Schema.from_dict(
         {
             "format": FORMAT,
             "kind": "clouds" if dims else "bags",
+            "kind_given": reading.kind is not None,
             "pos_channels": dims,
             "num_points": int(reading.num_points),
             "normalize": choices.normalize or default,

@@ -81,6 +81,7 @@ class Schema:
 
     Attributes:
         kind: ``"clouds"`` have ``pos``; ``"bags"`` have only ``x``.
+        kind_given: Whether the user chose ``kind``, rather than the files' columns.
         task: One class per set, numbers per set, or one class per element.
         class_names: The name of each logit. Empty for regression.
         targets: The name and scaling of each regression output.
@@ -114,6 +115,7 @@ class Schema:
     features: tuple[Feature, ...] = ()
     condition_names: tuple[str, ...] = ()
     condition_classes: tuple[tuple[int, ...], ...] = ()
+    kind_given: bool = False
     num_points: int = 1024
     max_points: int | None = None
     normalize: Normalization = "set"

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pyg_sets.datasets import download, generated
 from pyg_sets.datasets.building import Edit, write_layout
-from pyg_sets.datasets.cache import Store, cached, temporary
+from pyg_sets.datasets.cache import Store, alias, cached, temporary
 from pyg_sets.datasets.files import is_archive, open_files, state_of
 from pyg_sets.datasets.names import fold, ordered
 from pyg_sets.datasets.options import Reading
@@ -78,11 +78,11 @@ def open_store(
     source: Source, reading: Reading, force: bool = False, edit: tuple[Edit, Any] | None = None
 ) -> Store:
     """The source's cache, built if need be. ``edit`` comes with JSON values that identify it."""
-    content = source.content
+    content, options = source.content, _options(source, reading, edit and edit[1])
     build: Callable[[Path], Mapping[str, Any]]
     if content is None:
         build = partial(write_layout, generated.generated_layout(reading.num_points), reading)
-        return cached(build, source.name, asdict(reading), None, source.root, force)
+        return cached(build, source.name, options, None, source.root, force)
     build = partial(write_tables, [content], reading)
     if not isinstance(content, Path):
         return temporary(build)
@@ -96,8 +96,20 @@ def open_store(
             f"{content}: expected a folder, an archive (zip or tar) or a table "
             f"({', '.join(TABLES)})" + (f": {hint}" if hint else "")
         )
-    options = str(content.resolve()), asdict(reading), source.dataset, edit and edit[1]
     return cached(build, source.name, options, state_of(content), source.root, force)
+
+
+def share_store(source: Source, store: Store, reading: Reading) -> None:
+    """Spare a later ``reading`` of the same files, which gives the same sets, a second pass."""
+    if source.has_files or source.content is None:
+        alias(store, source.name, _options(source, reading, None))
+
+
+def _options(source: Source, reading: Reading, edit: Any) -> Any:
+    if source.has_files or source.content is None:  # Their columns are chosen after the cache.
+        reading = replace(reading, features=None, ignored=(), categorical=(), numeric=())
+    path = str(source.content.resolve()) if isinstance(source.content, Path) else None
+    return path, asdict(reading), source.dataset, edit
 
 
 @contextmanager
@@ -125,7 +137,7 @@ def write_tables(tables: list[Any], reading: Reading, folder: Path) -> dict[str,
 
 def _write_files(source: Source, reading: Reading, edit: Edit | None, folder: Path) -> Any:
     release = source.dataset[-2:] if source.dataset in ("ModelNet10", "ModelNet40") else None
-    with open_files(source.content) as files, about(source.content):
+    with about(source.content), open_files(source.content) as files:
         layout = layout_of(files, reading, release)
         if source.dataset == "ShapeNetPart" and "condition_names" not in layout.schema:
             raise ValueError("is not ShapeNet Part: it has no synsetoffset2category.txt")

@@ -1,7 +1,6 @@
 """Holding out sets where the data does not say which."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np

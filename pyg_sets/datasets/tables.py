@@ -189,6 +189,7 @@ def write_table(source: Path | Any, reading: Reading, writer: Writer, prefix: st
             continue
         writer.meta["skipped"].append((f"set {prefix + ids[i]!r}", cause))
     writer.meta["notes"] += sheet.notes
+    writer.meta["named_columns"] = text if reading.features is None else names
     writer.meta["schema"] = {
         "task": task,
         "max_points": None if task == "element" else reading.max_points,

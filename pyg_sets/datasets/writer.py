@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pyg_sets.datasets.cache import DTYPES
+from pyg_sets.datasets.cloud import LABEL
 from pyg_sets.datasets.schema import NORMAL_NAMES
 
 
@@ -27,6 +28,7 @@ class Writer:
         per_set = ("names", "labels", "splits", "conditions", "digests", "layout_ids")
         self.meta: dict[str, Any] = {key: [] for key in (*per_set, "skipped", "notes")}
         self.categories: dict[str, dict[str, int]] = {}
+        self._label_values: set[float] = set()
         self._sizes: list[int] = []
         self._layouts: dict[tuple[int, bool, tuple[str, ...]], int] = {}
 
@@ -50,6 +52,9 @@ class Writer:
                 raw = np.ascontiguousarray(values, DTYPES[key]).data
                 self.files[key].write(raw)
                 contents.update(raw)
+        if LABEL in columns:
+            labels = x[:, columns.index(LABEL)]
+            self._label_values.update(np.unique(labels[~np.isnan(labels)]).tolist())
         layout = pos.shape[1], normal is not None, tuple(columns)
         self._sizes.append(len(pos))
         self.meta["names"].append(name)
@@ -86,6 +91,7 @@ class Writer:
                 self._widen(key, sizes, found, union)
             shapes[key] = [sum(sizes), len(union)]
         self.meta |= {"shapes": shapes, "columns": union, "layouts": layouts}
+        self.meta["label_values"] = sorted(self._label_values)
         self.meta["categories"] = {name: list(words) for name, words in self.categories.items()}
 
     def _widen(self, key: str, sizes: list[int], found: list[list[str]], union: list[str]) -> None:

@@ -11,19 +11,7 @@ from pyg_sets.data import SetLayout
 from pyg_sets.transforms._sets import per_element, positions, widest, with_elements
 
 
-def face_normals(pos: Tensor, triangles: Tensor) -> Tensor:
-    """Each triangle's normal, twice as long as its area. ``triangles`` is ``[faces, 3]``."""
-    a, b, c = pos.index_select(0, triangles.flatten()).view(-1, 3, 3).unbind(1)
-    return torch.linalg.cross(b - a, c - a)
-
-
-def corner_weights(uniform: Tensor) -> Tensor:
-    """Barycentric weights ``[n, 3]``, even over a triangle, from uniform numbers ``[n, 2]``."""
-    low, high = uniform.aminmax(dim=1)
-    return torch.stack([low, high - low, 1 - high], dim=1)
-
-
-def blend(values: Tensor, corners: Tensor, weights: Tensor) -> Tensor:
+def _blend(values: Tensor, corners: Tensor, weights: Tensor) -> Tensor:
     """Vertex values inside triangles: interpolated, or the nearest corner's for integers."""
     if not values.is_floating_point():
         return values[corners.gather(1, weights.argmax(1, keepdim=True))[:, 0]]
@@ -60,7 +48,8 @@ class SampleMesh(BaseTransform):
         owner, order = sets.batch[face[0]].sort(stable=True)
         triangles = face.T[order]
         wide = pos.to(widest(pos))
-        normals = face_normals(wide, triangles)
+        a, b, c = wide[triangles].unbind(1)
+        normals = torch.linalg.cross(b - a, c - a)
         area = normals.norm(dim=1)
         total = area.new_zeros(sets.num_sets).index_add(0, owner, area)
         if pos.is_cpu and not (total > 0).all():
@@ -74,8 +63,9 @@ class SampleMesh(BaseTransform):
             torch.searchsorted(owner, result.batch),
             torch.searchsorted(owner, result.batch, right=True) - 1,
         )
-        corners, weights = triangles[chosen], corner_weights(uniform[:, 1:])
-        points = {k: blend(v, corners, weights) for k, v in per_element(data, sets).items()}
+        low, high = uniform[:, 1:].aminmax(dim=1)
+        corners, weights = triangles[chosen], torch.stack([low, high - low, 1 - high], dim=1)
+        points = {k: _blend(v, corners, weights) for k, v in per_element(data, sets).items()}
         if "normal" in points or self.normals:
             points["normal"] = normalize(points.get("normal", normals[chosen]), eps=1e-30).to(pos)
         return with_elements(data, result, points)

@@ -28,7 +28,7 @@ def load_array(raw: bytes) -> np.ndarray:
     with damaged("an NPY file"):
         old = np.lib.format.read_magic(file) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read(file)
+        shape, fortran, dtype = read(file)
     if dtype.hasobject:
         raise ValueError("holds pickled Python objects, which are never loaded: save plain numbers")
     limits.check(max(shape, default=0), limits.MAX_ELEMENTS, "rows")
@@ -37,7 +37,7 @@ def load_array(raw: bytes) -> np.ndarray:
         cause = "is cut off" if found < promised else "holds more than one array"
         raise ValueError(f"{cause}: the header promises {promised:,} bytes, but {found:,} follow")
     with damaged("an NPY file"):
-        return np.load(io.BytesIO(raw), allow_pickle=False)
+        return np.frombuffer(raw, dtype, offset=file.tell()).reshape(shape, order="CF"[fortran])
 
 
 def read_npy(raw: bytes, hints: Hints) -> Cloud:

@@ -59,6 +59,8 @@ def from_named(columns: Mapping[str, np.ndarray], hints: Hints) -> Cloud:
         rest[LABEL] = rest.pop(label)
     elif wanted[0].isdecimal() and 1 <= int(wanted[0]) <= len(names):
         rest[LABEL] = rest.pop(names[int(wanted[0]) - 1])
+    elif LABEL in rest:  # Not the labels that were asked for.
+        rest["other labels"] = rest.pop(LABEL)
     if hints.kind == "bags" or not {"x", "y"} <= rest.keys():
         return Cloud(np.empty((size, 0)), columns=rest)
 

@@ -59,11 +59,12 @@ def _ply_rows(body: bytes, header: bytes, counts: dict[bytes, int]) -> bytes:
         raise ValueError(
             f"{cause}: the header promises {sum(counts.values()):,} lines, but {len(rows):,} follow"
         )
-    last = header.rpartition(b"\nelement")[2]
-    if re.match(rb"\s+face\s+[1-9]\d*\nproperty\s+list", last):
-        size, *corners = rows[-1].split()
-        if not size.isdigit() or len(corners) < int(size):
-            raise ValueError("is cut off in its last face")
+    if re.search(rb"element\s+face\s+\d+\nproperty\s+list", header):
+        start = sum(list(counts.values())[: list(counts).index(b"face")])
+        for number, row in enumerate(rows[start : start + counts[b"face"]], 1):
+            size, *corners = row.split()
+            if not size.isdigit() or len(corners) < int(size):
+                raise ValueError(f"face {number:,} is damaged or cut off")
     return b"\n".join(rows)
 
 
@@ -74,17 +75,21 @@ def read_obj(raw: bytes) -> Cloud:
     # Given only positions and plain faces, trimesh neither splits nor reorders vertices.
     text = re.sub(r"\\\r?\n", " ", raw.decode("utf-8-sig", errors="replace"))
     kept: dict[str, list[str]] = {"v": [], "vn": [], "f": []}
+    highest = 0
     for number, line in enumerate(text.splitlines(), 1):
         keyword, *words = line.partition("#")[0].split() or [""]
         if keyword not in kept:
             continue
         if keyword == "f":
-            words = _obj_corners(words, len(kept["v"]))
+            corners = _obj_corners(words, len(kept["v"]))
+            words, highest = list(map(str, corners)), max([highest, *corners])
         if len(words) < 3:
             raise ValueError(f"line {number:,} is damaged or cut off: {line[:60]!r}")
         kept[keyword].append(" ".join([keyword, *words]))
     if not kept["v"]:
         raise ValueError("has no points")
+    if highest > len(kept["v"]):
+        raise ValueError(f"a face uses vertex {highest}, out of the range 1 to {len(kept['v'])}")
     if kept["f"] or len(kept["vn"]) != len(kept["v"]):
         kept["vn"] = []  # They belong to the corners of faces.
     plain = "\n".join(line for lines in kept.values() for line in lines)
@@ -97,14 +102,14 @@ def read_obj(raw: bytes) -> Cloud:
     return _with_byte_colors(cloud, list(colors))
 
 
-def _obj_corners(words: list[str], num_vertices: int) -> list[str]:
+def _obj_corners(words: list[str], num_vertices: int) -> list[int]:
     """Positive vertex numbers, or none for a damaged face. Negative ones count back from here."""
     try:
         corners = [int(word.partition("/")[0]) for word in words]
     except ValueError:
         return []
     corners = [corner + num_vertices + 1 if corner < 0 else corner for corner in corners]
-    return [str(corner) for corner in corners] if min(corners, default=0) > 0 else []
+    return corners if min(corners, default=0) > 0 else []
 
 
 def read_stl(raw: bytes) -> Cloud:
@@ -117,7 +122,7 @@ def read_stl(raw: bytes) -> Cloud:
         with damaged("a binary STL file"):
             solids = [load_stl_binary(io.BytesIO(raw))]
     elif text.startswith(b"solid") and b"\0" not in text:
-        if b"endsolid" not in text.rpartition(b"endfacet")[2]:
+        if b"endsolid" not in text.rpartition(b"facet")[2]:
             raise ValueError("is cut off: 'endsolid' is missing")
         promised = text.count(b"endfacet")
         with damaged("an STL file"):

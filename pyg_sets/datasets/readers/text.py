@@ -28,7 +28,10 @@ def read_text(raw: bytes, hints: Hints) -> Cloud:
         text = _COMMENT.sub(_header_in_comment, text)
     first, second = _first_lines(text)
     promised = None
-    if _COUNT.match(first) and re.search(r"[\s,;]", second.strip()):
+    wide = [bool(re.search(r"[\s,;]", line.strip())) for line in (first, second)]
+    if (_COUNT.match(first) and wide[1]) or (
+        first[:1] in "xX" and wide[0] and _COUNT.match(second)
+    ):
         promised = sum(map(int, _COUNT.findall(text)))  # A PTS file has a count for each scan.
         text = _COUNT.sub("", text)
         first, _ = _first_lines(text)
