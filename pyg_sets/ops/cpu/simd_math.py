@@ -1,0 +1,146 @@
+"""What a softmax needs beyond :mod:`pyg_sets.ops.cpu.simd`: maxima, powers of 2 and transposes.
+
+Numba's cache does not watch this file: after changing it, delete ``__pycache__``.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from pyg_sets.ops.cpu.simd import _address, _call, _first, _splat, _store_masked
+
+SQUARE = 8
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """Write a whole vector to ``array``."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, array, *args[:2], vector.count), align=1)
+
+    return types.void(array, types.int64, vector), emit
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """The larger in each lane; ``b`` where either is NaN."""
+    return a(a, a), lambda _, builder, __, args: builder.select(
+        builder.fcmp_ordered(">", *args), *args
+    )
+
+
+@intrinsic
+def reciprocal(_: Any, a: Any) -> Any:
+    """``1 / a``."""
+    return a(a), lambda _, builder, __, args: builder.fdiv(
+        args[0].type([1.0] * a.count), args[0]
+    )
+
+
+def _coefficients(bits: int) -> list[float]:
+    """A polynomial that gives ``2**f`` to rounding for ``|f| ≤ 0.5``, highest power first."""
+    if bits == 64:
+        return [math.log(2) ** n / math.factorial(n) for n in range(13, -1, -1)]
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5])
+    return fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
+
+
+@intrinsic
+def exp2(_: Any, a: Any) -> Any:
+    """``2**a`` for ``a ≤ 0``. NaN stays, and powers too small to count beside 1 become 0.
+
+    That keeps subnormal numbers, which are slow, out of the products that follow.
+    """
+    bits = a.dtype.bitwidth
+    mantissa, bias, floor = (23, 127, -80.0) if bits == 32 else (52, 1023, -800.0)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        (x,) = args
+        integers = ir.VectorType(ir.IntType(bits), a.count)
+
+        def constant(value: float) -> Any:
+            return x.type([value] * a.count)
+
+        # Adding this rounds to an integer, and leaves the exponent of its power in the low bits.
+        magic = constant(1.5 * 2**mantissa + bias)
+        shifted = builder.fadd(x, magic)
+        fraction = builder.fsub(x, builder.fsub(shifted, magic))
+        power = builder.shl(builder.bitcast(shifted, integers), integers([mantissa] * a.count))
+        result, *rest = map(constant, _coefficients(bits))
+        for term in rest:
+            result = _call(builder, "llvm.fmuladd.{}", x.type, x.type, [result, fraction, term])
+        result = builder.fmul(result, builder.bitcast(power, x.type))
+        return builder.select(builder.fcmp_ordered("<", x, constant(floor)), constant(0.0), result)
+
+    return a(a), emit
+
+
+def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """Interleaving the first half of the rows with the second, three times, transposes eight."""
+    half, order = SQUARE // 2, ir.VectorType(_I32, SQUARE)
+    masks = [
+        order([start + i // 2 + i % 2 * SQUARE for i in range(SQUARE)]) for start in (0, half)
+    ]
+    for _ in range(3):
+        rows = [builder.shuffle_vector(*rows[i::half], mask) for i in range(half) for mask in masks]
+    return rows
+
+
+@intrinsic
+def transpose_square(
+    _: Any,
+    source: Any,
+    at: Any,
+    source_pitch: Any,
+    height: Any,
+    width: Any,
+    scale: Any,
+    target: Any,
+    to: Any,
+    target_pitch: Any,
+) -> Any:
+    """Write the scaled transpose of the corner, 8 by 8 at most, of a matrix that is not empty."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        height, width, scale = args[3], args[4], _splat(builder, args[5], SQUARE)
+        kind = scale.type
+
+        def addresses(array: Any, start: Any, pitch: Any, count: Any = None) -> list[Any]:
+            """Rows past ``count`` repeat the last one."""
+            found = []
+            for row in map(_I64, range(SQUARE)):
+                if count is not None:
+                    inside = builder.icmp_signed("<", row, count)
+                    row = builder.select(inside, row, builder.sub(count, _I64(1)))
+                offset = builder.add(start, builder.mul(row, pitch))
+                found.append(_address(context, builder, source, array, offset, SQUARE))
+            return found
+
+        sides = (builder.icmp_signed(">=", side, _I64(SQUARE)) for side in (height, width))
+        with builder.if_else(builder.and_(*sides), likely=True) as (whole, partial):
+            with whole:
+                rows = [builder.load(address, align=1) for address in addresses(*args[:3])]
+                columns = _transposed(builder, rows)
+                for column, address in zip(columns, addresses(*args[6:]), strict=True):
+                    builder.store(builder.fmul(column, scale), address, align=1)
+            with partial:
+                rest = [_I32(1), _first(builder, width, SQUARE), kind(None)]
+                rows = [
+                    _call(builder, "llvm.masked.load.{}.p0", kind, kind, [address, *rest])
+                    for address in addresses(*args[:3], height)
+                ]
+                mask, targets = _first(builder, height, SQUARE), addresses(*args[6:], width)
+                # Backwards, so that the true last column overwrites those past it.
+                for column, address in [*zip(_transposed(builder, rows), targets, strict=True)][::-1]:
+                    _store_masked(builder, builder.fmul(column, scale), address, mask)
+
+    number = types.int64
+    arguments = source, number, number, number, number, source.dtype, target, number, number
+    return types.void(*arguments), emit
