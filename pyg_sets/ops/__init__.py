@@ -1,5 +1,6 @@
 """Functions on packed tensors. They check their arguments and choose the backend."""
 
+from pyg_sets.ops.attention import attend
 from pyg_sets.ops.dense import Lookup, linear, linear_max
 from pyg_sets.ops.geometry import fps, knn, knn_graph, knn_interpolate, radius, radius_graph
 from pyg_sets.ops.per_set import set_matmul
@@ -8,6 +9,7 @@ from pyg_sets.ops.weighted import weighted_sum
 
 __all__ = [
     "Lookup",
+    "attend",
     "broadcast",
     "fps",
     "knn",
