@@ -8,6 +8,7 @@ from pyg_sets.nn.aggr.reduction import Pool
 from pyg_sets.nn.aggr.tree import TreePool
 from pyg_sets.nn.dense import Dense, SharedMLP
 from pyg_sets.nn.propagation import FeaturePropagation
+from pyg_sets.nn.relation import Relation
 from pyg_sets.nn.subtract import SubtractContext
 from pyg_sets.nn.tnet import TNet, orthogonality_penalty
 
@@ -20,6 +21,7 @@ __all__ = [
     "MultiScaleSetAbstraction",
     "Points",
     "Pool",
+    "Relation",
     "SetAbstraction",
     "SharedMLP",
     "SubtractContext",
