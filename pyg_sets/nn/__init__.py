@@ -6,6 +6,7 @@ from pyg_sets.nn.aggr.deep_sets import DeepSetsPool
 from pyg_sets.nn.aggr.multi import MultiPool
 from pyg_sets.nn.aggr.reduction import Pool
 from pyg_sets.nn.aggr.tree import TreePool
+from pyg_sets.nn.context import ContextLinear
 from pyg_sets.nn.dense import Dense, SharedMLP
 from pyg_sets.nn.propagation import FeaturePropagation
 from pyg_sets.nn.relation import Relation
@@ -14,6 +15,7 @@ from pyg_sets.nn.tnet import TNet, orthogonality_penalty
 
 __all__ = [
     "AttentionPool",
+    "ContextLinear",
     "DeepSetsPool",
     "Dense",
     "FeaturePropagation",
