@@ -10,6 +10,7 @@ from pyg_sets.nn.context import ContextLinear
 from pyg_sets.nn.dense import Dense, SharedMLP
 from pyg_sets.nn.propagation import FeaturePropagation
 from pyg_sets.nn.relation import Relation
+from pyg_sets.nn.set_norm import SetNorm, SetStandardize
 from pyg_sets.nn.subtract import SubtractContext
 from pyg_sets.nn.tnet import TNet, orthogonality_penalty
 
@@ -25,6 +26,8 @@ __all__ = [
     "Pool",
     "Relation",
     "SetAbstraction",
+    "SetNorm",
+    "SetStandardize",
     "SharedMLP",
     "SubtractContext",
     "TNet",
