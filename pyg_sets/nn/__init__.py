@@ -11,6 +11,7 @@ from pyg_sets.nn.dense import Dense, SharedMLP
 from pyg_sets.nn.propagation import FeaturePropagation
 from pyg_sets.nn.relation import Relation
 from pyg_sets.nn.set_norm import SetNorm, SetStandardize
+from pyg_sets.nn.stages import Stage, StageNetwork
 from pyg_sets.nn.subtract import SubtractContext
 from pyg_sets.nn.tnet import TNet, orthogonality_penalty
 
@@ -29,6 +30,8 @@ __all__ = [
     "SetNorm",
     "SetStandardize",
     "SharedMLP",
+    "Stage",
+    "StageNetwork",
     "SubtractContext",
     "TNet",
     "TreePool",
