@@ -8,6 +8,7 @@ from pyg_sets.nn.aggr.reduction import Pool
 from pyg_sets.nn.aggr.tree import TreePool
 from pyg_sets.nn.context import ContextLinear
 from pyg_sets.nn.dense import Dense, SharedMLP
+from pyg_sets.nn.nested import SetsOfSets
 from pyg_sets.nn.propagation import FeaturePropagation
 from pyg_sets.nn.relation import Relation
 from pyg_sets.nn.set_norm import SetNorm, SetStandardize
@@ -29,6 +30,7 @@ __all__ = [
     "SetAbstraction",
     "SetNorm",
     "SetStandardize",
+    "SetsOfSets",
     "SharedMLP",
     "Stage",
     "StageNetwork",
