@@ -15,6 +15,7 @@ from pyg_sets.nn.set_norm import SetNorm, SetStandardize
 from pyg_sets.nn.stages import Stage, StageNetwork
 from pyg_sets.nn.subtract import SubtractContext
 from pyg_sets.nn.tnet import TNet, orthogonality_penalty
+from pyg_sets.nn.typed import TypeEncoder
 
 __all__ = [
     "AttentionPool",
@@ -37,5 +38,6 @@ __all__ = [
     "SubtractContext",
     "TNet",
     "TreePool",
+    "TypeEncoder",
     "orthogonality_penalty",
 ]
