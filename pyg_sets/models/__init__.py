@@ -8,6 +8,7 @@ from pyg_sets.models.pointnet import PointNet, PointNetVanilla
 from pyg_sets.models.pointnet2 import PointNet2
 from pyg_sets.models.pointnext import PointNeXt
 from pyg_sets.models.registry import create_model, list_models, model_class, register_model
+from pyg_sets.models.relation import RelationNetwork
 from pyg_sets.models.simple import Simple
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "PointNet",
     "PointNet2",
     "PointNetVanilla",
+    "RelationNetwork",
     "SetModel",
     "Simple",
     "create_model",
