@@ -2,6 +2,7 @@
 
 from pyg_sets.models.attention_mil import AttentionMIL
 from pyg_sets.models.base import Encoding, InputSite, SetModel
+from pyg_sets.models.context import ContextNetwork
 from pyg_sets.models.deep_sets import DeepSets
 from pyg_sets.models.hierarchy import HierarchicalModel, Partition
 from pyg_sets.models.pointnet import PointNet, PointNetVanilla
@@ -13,6 +14,7 @@ from pyg_sets.models.simple import Simple
 
 __all__ = [
     "AttentionMIL",
+    "ContextNetwork",
     "DeepSets",
     "Encoding",
     "HierarchicalModel",
