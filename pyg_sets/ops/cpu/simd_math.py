@@ -112,31 +112,31 @@ def transpose_square(
         height, width, scale = args[3], args[4], _splat(builder, args[5], SQUARE)
         kind = scale.type
 
-        def addresses(array: Any, start: Any, pitch: Any, count: Any = None) -> list[Any]:
+        def addresses(array_type: Any, matrix: Any, count: Any = None) -> list[Any]:
             """Rows past ``count`` repeat the last one."""
-            found = []
+            (array, start, pitch), found = matrix, []
             for row in map(_I64, range(SQUARE)):
                 if count is not None:
                     inside = builder.icmp_signed("<", row, count)
                     row = builder.select(inside, row, builder.sub(count, _I64(1)))
                 offset = builder.add(start, builder.mul(row, pitch))
-                found.append(_address(context, builder, source, array, offset, SQUARE))
+                found.append(_address(context, builder, array_type, array, offset, SQUARE))
             return found
 
         sides = (builder.icmp_signed(">=", side, _I64(SQUARE)) for side in (height, width))
         with builder.if_else(builder.and_(*sides), likely=True) as (whole, partial):
             with whole:
-                rows = [builder.load(address, align=1) for address in addresses(*args[:3])]
+                rows = [builder.load(address, align=1) for address in addresses(source, args[:3])]
                 columns = _transposed(builder, rows)
-                for column, address in zip(columns, addresses(*args[6:]), strict=True):
+                for column, address in zip(columns, addresses(target, args[6:]), strict=True):
                     builder.store(builder.fmul(column, scale), address, align=1)
             with partial:
                 rest = [_I32(1), _first(builder, width, SQUARE), kind(None)]
                 rows = [
                     _call(builder, "llvm.masked.load.{}.p0", kind, kind, [address, *rest])
-                    for address in addresses(*args[:3], height)
+                    for address in addresses(source, args[:3], height)
                 ]
-                mask, targets = _first(builder, height, SQUARE), addresses(*args[6:], width)
+                mask, targets = _first(builder, height, SQUARE), addresses(target, args[6:], width)
                 # Backwards, so that the true last column overwrites those past it.
                 for column, address in [*zip(_transposed(builder, rows), targets, strict=True)][::-1]:
                     _store_masked(builder, builder.fmul(column, scale), address, mask)

@@ -1,0 +1,1 @@
+"""Attention within and between sets. ``pyg_sets.nn`` exports the layers."""
