@@ -6,6 +6,7 @@ from pyg_sets.nn.aggr.deep_sets import DeepSetsPool
 from pyg_sets.nn.aggr.multi import MultiPool
 from pyg_sets.nn.aggr.reduction import Pool
 from pyg_sets.nn.aggr.tree import TreePool
+from pyg_sets.nn.attention.block import AttentionBlock
 from pyg_sets.nn.context import ContextLinear
 from pyg_sets.nn.dense import Dense, SharedMLP
 from pyg_sets.nn.nested import SetsOfSets
@@ -18,6 +19,7 @@ from pyg_sets.nn.tnet import TNet, orthogonality_penalty
 from pyg_sets.nn.typed import TypeEncoder
 
 __all__ = [
+    "AttentionBlock",
     "AttentionPool",
     "ContextLinear",
     "DeepSetsPool",
