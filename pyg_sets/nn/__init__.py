@@ -7,6 +7,7 @@ from pyg_sets.nn.aggr.multi import MultiPool
 from pyg_sets.nn.aggr.reduction import Pool
 from pyg_sets.nn.aggr.tree import TreePool
 from pyg_sets.nn.attention.block import AttentionBlock
+from pyg_sets.nn.attention.cross import CrossAttention
 from pyg_sets.nn.attention.self_attention import SelfAttention
 from pyg_sets.nn.context import ContextLinear
 from pyg_sets.nn.dense import Dense, SharedMLP
@@ -23,6 +24,7 @@ __all__ = [
     "AttentionBlock",
     "AttentionPool",
     "ContextLinear",
+    "CrossAttention",
     "DeepSetsPool",
     "Dense",
     "FeaturePropagation",
