@@ -8,6 +8,7 @@ from pyg_sets.nn.aggr.reduction import Pool
 from pyg_sets.nn.aggr.tree import TreePool
 from pyg_sets.nn.attention.block import AttentionBlock
 from pyg_sets.nn.attention.cross import CrossAttention
+from pyg_sets.nn.attention.induced import InducedAttention
 from pyg_sets.nn.attention.self_attention import SelfAttention
 from pyg_sets.nn.context import ContextLinear
 from pyg_sets.nn.dense import Dense, SharedMLP
@@ -28,6 +29,7 @@ __all__ = [
     "DeepSetsPool",
     "Dense",
     "FeaturePropagation",
+    "InducedAttention",
     "MultiPool",
     "MultiScaleSetAbstraction",
     "Points",
