@@ -5,6 +5,7 @@ from pyg_sets.nn.aggr.attention import AttentionPool
 from pyg_sets.nn.aggr.deep_sets import DeepSetsPool
 from pyg_sets.nn.aggr.multi import MultiPool
 from pyg_sets.nn.aggr.reduction import Pool
+from pyg_sets.nn.aggr.seeds import SeedPool
 from pyg_sets.nn.aggr.tree import TreePool
 from pyg_sets.nn.attention.block import AttentionBlock
 from pyg_sets.nn.attention.cross import CrossAttention
@@ -35,6 +36,7 @@ __all__ = [
     "Points",
     "Pool",
     "Relation",
+    "SeedPool",
     "SelfAttention",
     "SetAbstraction",
     "SetNorm",
