@@ -2,6 +2,7 @@
 
 from pyg_sets.nn.abstraction import MultiScaleSetAbstraction, Points, SetAbstraction
 from pyg_sets.nn.aggr.attention import AttentionPool
+from pyg_sets.nn.aggr.base import SetAggregation
 from pyg_sets.nn.aggr.deep_sets import DeepSetsPool
 from pyg_sets.nn.aggr.multi import MultiPool
 from pyg_sets.nn.aggr.reduction import Pool
@@ -39,6 +40,7 @@ __all__ = [
     "SeedPool",
     "SelfAttention",
     "SetAbstraction",
+    "SetAggregation",
     "SetNorm",
     "SetStandardize",
     "SetsOfSets",
