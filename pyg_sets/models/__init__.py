@@ -10,6 +10,7 @@ from pyg_sets.models.pointnet2 import PointNet2
 from pyg_sets.models.pointnext import PointNeXt
 from pyg_sets.models.registry import create_model, list_models, model_class, register_model
 from pyg_sets.models.relation import RelationNetwork
+from pyg_sets.models.set_transformer import SetTransformer
 from pyg_sets.models.simple import Simple
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "PointNetVanilla",
     "RelationNetwork",
     "SetModel",
+    "SetTransformer",
     "Simple",
     "create_model",
     "list_models",
