@@ -89,7 +89,7 @@ def _outcomes(
         each = spent / done
         slow = spent > TRIAL_SECONDS and each > WORKER_SECONDS
         if slow and each * (len(pending) - done) > 5 * TRIAL_SECONDS:
-            loader = DataLoader(
+            loader: DataLoader = DataLoader(
                 pending[done:],  # type: ignore[arg-type]
                 batch_size=min(64, 1 + int(0.03 / each)),
                 num_workers=workers,

@@ -23,6 +23,9 @@ URLS = {
     ),
 }
 
+# What shows that a folder holds one of them, in any release.
+_LANDMARKS = ("*/train", "*/test", "*shape_names.txt", "synsetoffset2category.txt")
+
 
 def is_url(source: object) -> bool:
     return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
@@ -37,17 +40,13 @@ def locate(name: str, root: Path, source: str | os.PathLike[str] | None, url: st
     if source is not None:
         return download(str(source), root / "raw" / file_name(str(source)))
     for folder in (root / "raw", root):
-        entries = sorted(folder.iterdir()) if folder.is_dir() else []
-        if any(e.is_dir() and e.name not in ("raw", "processed") for e in entries if _shown(e)):
-            return folder
+        for home in (folder, folder / name):
+            if any(next(home.glob(pattern), None) for pattern in _LANDMARKS):
+                return home
         for wanted in (f"{name}.zip", url.rpartition("/")[2]):
             if (folder / wanted).is_file():
                 return folder / wanted
     return download(url, root / "raw" / f"{name}.zip")
-
-
-def _shown(path: Path) -> bool:
-    return not path.name.startswith((".", "__"))
 
 
 def file_name(url: str) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from pyg_sets.datasets.cache import Store
 from pyg_sets.datasets.cloud import LABEL
 from pyg_sets.datasets.messages import listed
-from pyg_sets.datasets.names import match, number_name
+from pyg_sets.datasets.names import match, match_values, number_name
 from pyg_sets.datasets.schema import Schema
 
 CHUNK_VALUES = 2**20
@@ -65,7 +65,7 @@ class Encoder:
         # For each text column, the channel of each of its categories; -1 for none, last for empty.
         self._channels = {}
         for column, known in groups.items():
-            found = match(meta["categories"].get(meta["columns"][column], []), list(known))
+            found = match_values(meta["categories"].get(meta["columns"][column], []), list(known))
             self._channels[column] = np.array([*known.values(), -1])[[*found, -1]]
 
     def _bind_labels(self, ids: np.ndarray) -> None:
@@ -83,7 +83,7 @@ class Encoder:
         self._per_set["y"][ids] = y
 
     def _class_ids(self, names: list[str]) -> np.ndarray:
-        ids = match(names, self.schema.class_names)
+        ids = match_values(names, self.schema.class_names)
         if unknown := sorted({name for name, i in zip(names, ids, strict=True) if i < 0}):
             raise ValueError(
                 f"the data has classes that the model lacks: {listed(unknown)}. It knows "

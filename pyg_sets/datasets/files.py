@@ -154,4 +154,4 @@ def _unpack_tar(path: Path, folder: Path) -> dict[str, Path]:
                 )
             copies[name] = folder / str(len(copies))
             with damaged("a tar archive"), copies[name].open("wb") as copy:
-                shutil.copyfileobj(archive.extractfile(member), copy)  # type: ignore[misc]
+                shutil.copyfileobj(archive.extractfile(member), copy)  # type: ignore[arg-type]

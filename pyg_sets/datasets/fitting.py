@@ -11,7 +11,7 @@ from pyg_sets.datasets.cache import Store
 from pyg_sets.datasets.cloud import LABEL
 from pyg_sets.datasets.encoding import chunks, element_labels, rows_of
 from pyg_sets.datasets.messages import listed
-from pyg_sets.datasets.names import fold, match, ordered
+from pyg_sets.datasets.names import match, match_values, ordered, spellings
 from pyg_sets.datasets.schema import Feature, Schema, Target
 
 
@@ -60,7 +60,9 @@ def unknown_categories(store: Store, schema: Schema) -> list[str]:
     text = list(store.meta["categories"].items())
     for name, place in zip(known, match(known, [name for name, _ in text]), strict=True):
         words = text[place][1] if place >= 0 else []
-        if new := [w for w, i in zip(words, match(words, known[name]), strict=True) if i < 0]:
+        if new := [
+            w for w, i in zip(words, match_values(words, known[name]), strict=True) if i < 0
+        ]:
             notes.append(
                 f"{listed(new)} in column {name!r} never came up in training: read as empty"
             )
@@ -162,13 +164,13 @@ def _features(
         column = name if index < 0 else known[index]
         have = [feature.category or "" for feature in old if feature.column == column]
         words = ordered(text[name][int(code)] for code in seen[place])
-        words = [word for word, at in zip(words, match(words, have), strict=True) if at < 0]
+        words = [word for word, at in zip(words, match_values(words, have), strict=True) if at < 0]
         if len(words) + len(have) > limits.MAX_CATEGORIES:
             raise ValueError(
                 f"column {name!r} has {len(words) + len(have):,} categories, past the limit of "
                 f"{limits.MAX_CATEGORIES:,}: ignore it or merge rare ones"
             )
-        _note_spellings(f"column {name!r} has categories", words, notes)
+        words = _merged(words, f"in column {name!r}", notes)
         features += [Feature(column, word) for word in words]
     return features, dropped
 
@@ -209,10 +211,15 @@ def with_outputs(
         names = ordered(element_labels(store).values())
     else:
         names = ordered(labels[i] for i in ids)
-        if untrained := ordered(set(names) - {labels[i] for i in train}):
+        trained = match_values(names, list(set(spellings(labels[i] for i in train).values())))
+        if untrained := [name for name, i in zip(names, trained, strict=True) if i < 0]:
             notes.append(f"has no training sets of the classes {listed(untrained)}")
-    new = [name for name, i in zip(names, match(names, schema.class_names), strict=True) if i < 0]
-    _note_spellings("has classes", new, notes)
+    new = [
+        name
+        for name, i in zip(names, match_values(names, schema.class_names), strict=True)
+        if i < 0
+    ]
+    new = _merged(new, "among the classes", notes)
     if len(schema.class_names) + len(new) > limits.MAX_CLASSES:
         raise ValueError(
             f"the data has {len(new):,} classes, past the limit of {limits.MAX_CLASSES:,}"
@@ -220,7 +227,9 @@ def with_outputs(
     return replace(schema, class_names=(*schema.class_names, *new))
 
 
-def _note_spellings(what: str, names: list[str], notes: list[str]) -> None:
-    counts = Counter(map(fold, names))
-    if alike := [name for name in names if counts[fold(name)] > 1]:
-        notes.append(f"{what} that differ only in letter case, and stay apart: {listed(alike)}")
+def _merged(names: list[str], where: str, notes: list[str]) -> list[str]:
+    """``names`` with one spelling of each."""
+    chosen = spellings(names)
+    if others := [name for name in names if chosen[name] != name]:
+        notes.append(f"merged {listed(others)} {where} with the same in another letter case")
+    return [name for name in names if chosen[name] == name]

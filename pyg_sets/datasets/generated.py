@@ -31,7 +31,8 @@ def _block(x: float, y: float, low: float, high: float, sides: int = 4) -> Surfa
 
 
 def _legs(x: float, y: float, height: float, u: Draw) -> list[Surface]:
-    leg = _block(*[u(0.025, 0.06)] * 2, 0, height)
+    width = u(0.025, 0.06)
+    leg = _block(width, width, 0, height)
     return [leg + np.array([0.85 * i * x, 0.85 * j * y, 0]) for i in (-1, 1) for j in (-1, 1)]
 
 

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pyg_sets.datasets.building import write_layout
 from pyg_sets.datasets.cache import temporary
 from pyg_sets.datasets.dataset import SetDataset
@@ -19,8 +17,8 @@ from pyg_sets.datasets.fitting import unknown_categories
 from pyg_sets.datasets.layouts import Item, Layout, load_cloud
 from pyg_sets.datasets.messages import DataWarning, listed
 from pyg_sets.datasets.names import match
-from pyg_sets.datasets.opening import reading_for, require_sets, usable
-from pyg_sets.datasets.options import Reading
+from pyg_sets.datasets.opening import require_sets, usable
+from pyg_sets.datasets.options import Reading, reading_for
 from pyg_sets.datasets.releases import SHAPENET_CATEGORIES, layout_of
 from pyg_sets.datasets.schema import Schema
 from pyg_sets.datasets.sources import TABLES, about, write_tables

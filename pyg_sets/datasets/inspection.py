@@ -41,8 +41,9 @@ def inspect_data(
     >>> inspect_data(rows, set_column="bag")["splits"]["train"]["sizes"]
     {'min': 1, 'median': 1.5, 'max': 2}
     """
+    options["skip_bad"] = True
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        data = open_data(source, **options | {"skip_bad": True})
+        data = open_data(source, **options)
     schema, notes = data.schema, list(data.notes)
     parts = {name: part for name in SPLITS if (part := getattr(data, name)) is not None}
     first = next(iter(parts.values()))

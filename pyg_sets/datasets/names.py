@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 SPLITS = ("train", "val", "test")
 _SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
@@ -14,7 +14,19 @@ def split_name(name: str) -> str | None:
     return name if name in SPLITS else _SPLIT_NAMES.get(name)
 
 
-def match(names: Iterable[str], known: Sequence[str]) -> list[int]:
+def fold(name: str) -> str:
+    """``name`` without what people do not mean as a difference."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def _fold_value(name: str) -> str:
+    """As :func:`fold`, but single letters and genotypes keep their case, which is their meaning."""
+    return name if re.fullmatch(r".|((.)\2)+", fold(name)) else fold(name)
+
+
+def match(
+    names: Iterable[str], known: Sequence[str], key: Callable[[str], str] = fold
+) -> list[int]:
     """Where each name stands in ``known``, or -1.
 
     Letter case and spacing are ignored, unless they are all that tells two known names apart.
@@ -24,14 +36,29 @@ def match(names: Iterable[str], known: Sequence[str]) -> list[int]:
     """
     exact = {name: i for i, name in enumerate(known)}
     loose: dict[str, int] = {}
-    for i, name in enumerate(known):
-        loose[fold(name)] = -1 if fold(name) in loose else i
-    return [exact[name] if name in exact else loose.get(fold(name), -1) for name in names]
+    for i, folded in enumerate(map(key, known)):
+        loose[folded] = -1 if folded in loose else i
+    return [exact[name] if name in exact else loose.get(key(name), -1) for name in names]
 
 
-def fold(name: str) -> str:
-    """``name`` without what people do not mean as a difference."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+def match_values(names: Iterable[str], known: Sequence[str]) -> list[int]:
+    """:func:`match` for classes and categories.
+
+    >>> match_values(["YES", "Aa"], ["aa", "yes"])
+    [1, -1]
+    """
+    return match(names, known, _fold_value)
+
+
+def spellings(names: Iterable[str]) -> dict[str, str]:
+    """For each class or category, the one spelling that stands for all its others.
+
+    >>> spellings(["YES", "Yes", "Aa", "aa"])
+    {'aa': 'aa', 'Aa': 'Aa', 'Yes': 'Yes', 'YES': 'Yes'}
+    """
+    first: dict[str, str] = {}
+    plainest = sorted(set(names), key=lambda name: (sum(map(str.isupper, name)), name))
+    return {name: first.setdefault(_fold_value(name), name) for name in plainest}
 
 
 def ordered(names: Iterable[str]) -> list[str]:

@@ -13,7 +13,7 @@ from pyg_sets.datasets.dataset import SetDataset
 from pyg_sets.datasets.encoding import Encoder
 from pyg_sets.datasets.messages import BadFilesError, DataWarning, listed
 from pyg_sets.datasets.names import SPLITS, match
-from pyg_sets.datasets.options import Reading
+from pyg_sets.datasets.options import Reading, reading_for
 from pyg_sets.datasets.readers.columns import column_name
 from pyg_sets.datasets.schema import FORMAT, Kind, Normalization, Schema, SplitRule, Task
 from pyg_sets.datasets.sources import Root, Source, about, open_store, resolve, share_store
@@ -177,39 +177,6 @@ def _names(columns: Columns) -> tuple[str, ...]:
     if columns is None:
         return ()
     return (str(columns),) if isinstance(columns, str | int) else tuple(map(str, columns))
-
-
-def reading_for(schema: Schema, given: Reading, grow: bool = False) -> Reading:
-    """How to read data for a model. ``given`` may name the set and label columns anew."""
-    if not isinstance(schema, Schema):
-        raise TypeError(f"schema must be a Schema, got {type(schema).__name__}")
-    text = tuple(dict.fromkeys(f.column for f in schema.features if f.category is not None))
-    numeric = tuple(feature.column for feature in schema.features if feature.category is None)
-    labels = given.label_columns or schema.label_columns
-    if grow and schema.task == "regression":
-        known = match(labels, schema.label_columns)
-        labels = (*schema.label_columns, *(n for n, i in zip(labels, known, strict=True) if i < 0))
-    elif schema.task == "regression" and len(labels) != len(schema.targets):
-        raise ValueError(f"the model predicts {listed(schema.target_names)}, got {listed(labels)}")
-    extra = given.features if grow else ()
-    return replace(
-        given,
-        task=schema.task,
-        kind=schema.kind if schema.kind_given else None,
-        num_points=schema.num_points,
-        max_points=schema.max_points,
-        normals=schema.normals or (grow and given.normals),
-        label_columns=labels,
-        set_column=given.set_column or schema.set_column,
-        split_column=given.split_column or schema.split_column,
-        pos_columns=schema.pos_columns,
-        features=None if extra is None else (*numeric, *text, *extra),
-        ignored=(*schema.ignored_columns, *given.ignored),
-        categorical=(*text, *given.categorical),
-        numeric=numeric,
-        header_names=schema.header_names,
-        from_schema=True,
-    )
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pyg_sets.datasets.encoding import Encoder
-from pyg_sets.datasets.names import fold, match
+from pyg_sets.datasets.names import fold, match_values
 from pyg_sets.datasets.schema import Cut, SplitRule
 
 WITNESSES = 64
@@ -46,7 +46,9 @@ class Splitter:
         for i in np.flatnonzero(splits == "train"):
             groups.setdefault(self.strata[i], []).append(int(i))
         cuts = list(rule.cuts)
-        for stratum, place in zip(groups, match(groups, [c.stratum for c in cuts]), strict=True):
+        for stratum, place in zip(
+            groups, match_values(groups, [c.stratum for c in cuts]), strict=True
+        ):
             if place < 0 and not fit:
                 continue
             members = np.array(groups[stratum])

@@ -11,7 +11,7 @@ import pandas as pd
 from pyg_sets.datasets import limits
 from pyg_sets.datasets.cloud import LABEL, fixed_subset
 from pyg_sets.datasets.messages import listed
-from pyg_sets.datasets.names import match, number_name, split_name
+from pyg_sets.datasets.names import match, number_name, spellings, split_name
 from pyg_sets.datasets.options import Reading
 from pyg_sets.datasets.readers.columns import damaged, optional
 from pyg_sets.datasets.readers.numbers import MISSING, is_number
@@ -125,7 +125,9 @@ def class_codes(sheet: Sheet, name: str) -> tuple[np.ndarray, list[str]]:
     """A label column as in ``Sheet.codes``. Numbers count by value, so 1.0 is the class 1."""
     codes, words = sheet.codes(name)
     if sheet.frame[name].dtype.kind in "iu" or not all(map(_is_numeric, words)):
-        return codes, words
+        chosen = spellings(words)
+        merged, distinct = pd.factorize(pd.Series([chosen[word] for word in words], dtype=object))
+        return np.append(merged, -1)[codes], list(distinct)
     codes, distinct = pd.factorize(sheet.numbers(name))
     return codes, [number_name(value) for value in distinct]
 
@@ -142,6 +144,8 @@ def write_table(source: Path | Any, reading: Reading, writer: Writer, prefix: st
     owner, ids = sheet.codes(set_column)
     if (owner < 0).any():
         raise ValueError(f"{sheet.place(owner.argmin())} has no set in column {set_column!r}")
+    if len({name.casefold() for name in ids}) < len(ids):
+        sheet.notes.append("has set ids that differ only in letter case, and are separate sets")
     groups = _Groups(sheet, owner, ids)
     labels = label_columns(sheet, reading) if reading.labelled else []
     task = reading.task or infer_task(sheet, labels, len(ids))
@@ -228,9 +232,10 @@ class _Groups:
         if differing.any():
             rows = self.rows()[differing.argmax()]
             a, b = sorted(rows[[np.nanargmin(values[rows]), np.nanargmax(values[rows])]])
+            cells = [f"'{self.sheet.frame[name].iloc[i]}' on {self.sheet.place(i)}" for i in (a, b)]
             raise ValueError(
-                f"set {self.ids[differing.argmax()]!r} has different values of {name!r} on "
-                f"{self.sheet.place(a)} and {self.sheet.place(b)}: {advice}"
+                f"set {self.ids[differing.argmax()]!r} has different values of {name!r}, "
+                f"{' and '.join(cells)}: {advice}"
             )
         return low
 

@@ -49,6 +49,13 @@ def test_splits_above_classes(clouds, tmp_path):
     assert data.schema.class_names == ("a", "b")
 
 
+def test_a_class_in_two_letter_cases(clouds, tmp_path):
+    clouds("data/train", classes=["cup", "jug"]), clouds("data/test", classes=["Cup"])
+    with pytest.warns(DataWarning, match="merged 'Cup'"):
+        data = open_data(tmp_path / "data")
+    assert data.schema.class_names == ("cup", "jug") and data.test.labels.tolist() == [0] * 5
+
+
 def test_litter_and_brackets(clouds, write):
     folder = clouds("my [data]/scans")
     for name in (".DS_Store", "a/._0.npy", "__MACOSX/a/0.npy", "b/Thumbs.db", "README.txt"):
@@ -79,7 +86,7 @@ def test_drawn_split_is_stratified_seeded_and_comes_back(clouds, write):
 
 def test_unseen_data_is_all_for_testing(clouds):
     schema = open_data(clouds()).schema
-    other = open_data(clouds("other", classes="B", seed=1), schema=schema)
+    other = open_data(clouds("other", classes="b", seed=1), schema=schema)
     assert other.train is None and other.test.labels.tolist() == [1] * 5
     with pytest.raises(ValueError, match="classes that the model lacks: 'c'"):
         open_data(clouds("third", classes="ac"), schema=schema)

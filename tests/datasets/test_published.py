@@ -39,6 +39,7 @@ def test_downloads_once(meshes, server, tmp_path):
     shutil.make_archive(tmp_path / "site/ModelNet10", "zip", meshes)
     ModelNet.urls["10"] = download.URLS["ModelNet10"] = f"{server.url}/ModelNet10.zip"
     root = tmp_path / "root" / "ModelNet10"
+    (root / "unrelated").mkdir(parents=True)
     train, test = ModelNet(root), ModelNet(str(root), "10", False)
     assert (repr(train), repr(test)) == ("ModelNet10(20)", "ModelNet10(10)")
     assert train.class_names == tuple(CLASSES) and train.num_classes == 10

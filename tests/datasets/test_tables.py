@@ -66,6 +66,7 @@ SAVED = {
     "trailing separators in rows": CLEAN.replace("\n", ",\n").replace("count,", "count"),
     "empty first column": "," + CLEAN.replace("\n", "\n,"),
     "named gaps": CLEAN.replace("no,,", "no,N/A,"),
+    "label in another case": CLEAN.replace("01,yes,0.125", "01,YES,0.125"),
     "minus sign": CLEAN.replace("-", "−"),
     "label on one row": CLEAN.replace("01,yes,0.125", "01,,0.125"),
 }
@@ -91,6 +92,15 @@ def test_a_row_index_is_no_feature(write, tmp_path):
     pd.read_csv(write("t.csv", CLEAN), dtype=str).to_csv(tmp_path / "indexed.csv")
     with pytest.warns(DataWarning, match="row index"):
         assert opened(tmp_path / "indexed.csv").schema.feature_names[0] == "size"
+
+
+def test_spellings_of_one_value_are_one_category():
+    cities = ["Zürich", "Zu\u0308rich", "ZÜRICH", "Bern"]
+    rows = {"bag": ["1.0", "2.0"] * 2, "label": "a", "city": cities, "gene": ["Aa", "aa"] * 2}
+    with pytest.warns(DataWarning, match="merged 'ZÜRICH' in column 'city'"):
+        data = opened(rows)
+    assert data.schema.feature_names == ("city=Bern", "city=Zürich", "gene=Aa", "gene=aa")
+    assert data.train.names == ["1", "2"] and data.train[0].x.tolist() == [[0, 1, 1, 0]] * 2
 
 
 def test_no_header(write):
@@ -168,7 +178,9 @@ def test_regression():
 
 def test_labels_for_each_element_and_coordinates():
     frame = table(4).assign(label=list("uvw") * 4, b=np.arange(12.0))
-    with pytest.raises(ValueError, match=r"different values of 'label' on row .* --task element"):
+    with pytest.raises(
+        ValueError, match=r"different values of 'label', '.' on row .* --task element"
+    ):
         opened(frame)
     data = opened(frame, task="element", pos_columns=["a", "b"], features="time")
     assert (data.schema.kind, data.schema.feature_names) == ("clouds", ("a", "b", "time"))

@@ -37,7 +37,9 @@ def load_array(raw: bytes) -> np.ndarray:
         cause = "is cut off" if found < promised else "holds more than one array"
         raise ValueError(f"{cause}: the header promises {promised:,} bytes, but {found:,} follow")
     with damaged("an NPY file"):
-        return np.frombuffer(raw, dtype, offset=file.tell()).reshape(shape, order="CF"[fortran])
+        return np.frombuffer(raw, dtype, offset=file.tell()).reshape(
+            shape, order="F" if fortran else "C"
+        )
 
 
 def read_npy(raw: bytes, hints: Hints) -> Cloud:
@@ -59,7 +61,7 @@ def read_npz(raw: bytes, hints: Hints) -> Cloud:
         members = {PurePosixPath(name).stem: archive.read(name) for name in archive.namelist()}
     arrays = {name.lower(): load_array(member) for name, member in members.items()}
     if len(arrays) == 1:
-        return _from_array(*arrays.values(), hints)  # type: ignore[call-arg]
+        return _from_array(arrays.popitem()[1], hints)
     key = next((key for key in (*_POS_KEYS, "x", "features") if key in arrays), None)
     if key is None or arrays[key].ndim == 0:
         raise ValueError(f"expected an array named {' or '.join(_POS_KEYS)}, got {listed(arrays)}")
@@ -85,7 +87,7 @@ def read_npz(raw: bytes, hints: Hints) -> Cloud:
 
 
 def _columns(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
         if array.dtype.kind not in "fiubU" or array.ndim > 2:
             raise ValueError(f"{name!r} must be a row of numbers for each point, got {array.dtype}")

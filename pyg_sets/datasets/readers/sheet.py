@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -42,7 +43,7 @@ class Sheet:
     def names(self) -> list[str]:
         return list(self.frame.columns)
 
-    def place(self, row: int) -> str:
+    def place(self, row: int | np.integer) -> str:
         return f"{self.row_word} {self.frame.index[row]:,}"
 
     def codes(self, name: str) -> tuple[np.ndarray, list[str]]:
@@ -55,9 +56,11 @@ class Sheet:
                 f"column {name!r} holds lists: give each value its own column, or ignore it"
             ) from None
         words = [
-            number_name(v) if isinstance(v, float) and np.isfinite(v) else str(v).strip()
+            number_name(v) if isinstance(v, float) and np.isfinite(v) else _tidy(str(v))
             for v in distinct
         ]
+        if all(re.fullmatch(r"(-?\d+[.,]0)?", word) for word in words):
+            words = [word[:-2] for word in words]  # Whole numbers that were saved as floats.
         places = {word: i for i, word in enumerate(dict.fromkeys(filter(None, words)))}
         return np.array([*(places.get(word, -1) for word in words), -1])[codes], list(places)
 
@@ -104,6 +107,11 @@ class Sheet:
             return self.numbers(name)
         codes, words = self.codes(name)
         return np.array([*words, ""], object)[codes]
+
+
+def _tidy(text: str) -> str:
+    """``text`` without differences that cannot be seen."""
+    return unicodedata.normalize("NFC", text).strip().strip("\u200b\ufeff")
 
 
 def parse_sheet(

@@ -7,7 +7,8 @@ import numpy as np
 from pyg_sets.datasets.cloud import Cloud
 from pyg_sets.datasets.readers.columns import Hints, from_matrix, from_named
 
-_COMMENT = re.compile(r"^[ \t]*(?:#|//)+(.*)$", re.M)
+# A row that starts with a spreadsheet's error, such as #DIV/0!, is damaged and not a comment.
+_COMMENT = re.compile(r"^[ \t]*(?!#N/A|#[A-Z/0]+[!?]|#+[,;])(?:#|//)+(.*)$", re.M)
 _COUNT = re.compile(r"^[ \t]*([0-9]{1,30})[ \t\r]*$", re.M)
 _FIRST_LINES = re.compile(r"\s*([^\r\n]*)\s*([^\r\n]*)")
 
@@ -23,7 +24,7 @@ def decode(raw: bytes) -> str:
 
 def read_text(raw: bytes, hints: Hints) -> Cloud:
     """A row per point, with or without a header, comments, or a first line with their count."""
-    text = decode(raw)
+    text = decode(raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
     if "#" in text or "//" in text:
         text = _COMMENT.sub(_header_in_comment, text)
     first, second = _first_lines(text)
