@@ -162,12 +162,12 @@ class SetAbstraction(MessagePassing):
     def _pool_edges(
         self, mlp: SharedMLP, points: Points, centres: Tensor, neighbours: Neighbours
     ) -> Tensor:
-        table = None if points.x is None else mlp[0].project(points.x, centres.size(1))
         step = max(len(centres), 1)
-        if not (self.training or torch.is_grad_enabled() or torch.compiler.is_compiling()):
-            step = grouping.centres_per_tile(
-                centres, neighbours.index.size(1) * mlp[0].linear.out_features
-            )
+        if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or _training(mlp)):
+            entries = neighbours.index.size(1) * mlp[0].linear.out_features
+            step = grouping.centres_per_tile(centres, entries)
+            mlp = mlp.folded() if step < len(centres) else mlp
+        table = None if points.x is None else mlp[0].project(points.x, centres.size(1))
         tiles = []
         for pos, index, count in zip(*(t.split(step) for t in (centres, *neighbours)), strict=True):
             source, offset, sets, mask = grouping.edges(points.pos, pos, Neighbours(index, count))
@@ -246,6 +246,10 @@ class MultiScaleSetAbstraction(nn.Module):
         scales: list[SetAbstraction] = list(self.scales)  # type: ignore[arg-type]
         centres = scales[0].sample(points)
         return centres._replace(x=join(*[scale.summarise(points, centres) for scale in scales]))
+
+
+def _training(module: nn.Module) -> bool:
+    return any(part.training for part in module.modules())
 
 
 def _abstract_unordered(

@@ -1,11 +1,13 @@
 """Layers that treat every element alike, and can pool as they go."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import fuse_linear_bn_eval
 
 from pyg_sets import ops
 from pyg_sets.data import SetLayout, Sets
@@ -89,14 +91,12 @@ class Dense(nn.Module):
         """
         if x.dim() != 2:
             return self(x.reshape(-1, x.size(-1))).reshape(*x.shape[:-1], self.linear.out_features)
-        weight = self._own_weight(x, lookup)
-        out = ops.linear(
-            x, weight, self.linear.bias, norm=self.norm, act=self.act, lookup=lookup, mask=mask
-        )
+        own = self._own(x, lookup)
+        out = ops.linear(x, *own, norm=self.norm, act=self.act, lookup=lookup, mask=mask)
         return functional.dropout(out, self.dropout) if self._drops else out
 
     def project(self, shared: Tensor, own_channels: int) -> Tensor:
-        """Apply the linear map's leading columns to ``shared``, once per row of it.
+        """Apply the linear map's leading columns and its bias to ``shared``, once per row of it.
 
         With ``table = layer.project(c, x.size(1))``, ``layer(x, lookup=Lookup(table, batch))``
         equals ``layer(torch.cat([c[batch], x], dim=1))``.
@@ -105,7 +105,7 @@ class Dense(nn.Module):
             raise ValueError(
                 f"expected {self.linear.in_features} channels, got {shared.size(1)} + {own_channels}"
             )
-        return ops.linear(shared, self.linear.weight[:, : shared.size(1)])
+        return ops.linear(shared, self.linear.weight[:, : shared.size(1)], self.linear.bias)
 
     def pool(
         self,
@@ -120,10 +120,10 @@ class Dense(nn.Module):
         sets = SetLayout.of(x, batch)
         per_set = lookup is None or lookup.rows is sets.batch
         if reduce == "max" and per_set and not self._drops:
-            weight = self._own_weight(x, lookup)
-            context = None if lookup is None else lookup.table
-            options = {"norm": self.norm, "act": self.act, "context": context, "mask": mask}
-            return ops.linear_max(x, weight, self.linear.bias, sets, **options)  # type: ignore[call-overload]
+            own, context = self._own(x, lookup), None if lookup is None else lookup.table
+            return ops.linear_max(
+                x, *own, sets, norm=self.norm, act=self.act, context=context, mask=mask
+            )
         plain = self.norm is None and self.act is None and lookup is None and not self._drops
         if plain and reduce in ("sum", "mean"):  # A linear map commutes with these.
             sizes = (sets.sizes if reduce == "sum" else sets.sizes.clamp(max=1)).unsqueeze(1)
@@ -135,8 +135,11 @@ class Dense(nn.Module):
     def _drops(self) -> bool:
         return self.training and self.dropout > 0
 
-    def _own_weight(self, x: Tensor, lookup: Lookup | None) -> Tensor:
-        return self.linear.weight if lookup is None else self.linear.weight[:, -x.size(1) :]
+    def _own(self, x: Tensor, lookup: Lookup | None) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias that :meth:`project` has not already applied."""
+        if lookup is None:
+            return self.linear.weight, self.linear.bias
+        return self.linear.weight[:, -x.size(1) :], None
 
 
 class SharedMLP(nn.Module):
@@ -205,6 +208,15 @@ class SharedMLP(nn.Module):
         """As :meth:`Dense.pool`: the last layer and the pool are one operation."""
         x, lookup = self._hidden(x, lookup, mask)
         return self[-1].pool(x, batch, reduce, lookup=lookup, mask=mask)
+
+    def folded(self) -> "SharedMLP":
+        """A copy of an MLP in eval mode with its batch norms in its weights, for repeated calls."""
+        twin = deepcopy(self)
+        for position in range(len(twin)):
+            layer = twin[position]
+            if type(layer.norm) is nn.BatchNorm1d:
+                layer.linear, layer.norm = fuse_linear_bn_eval(layer.linear, layer.norm), None
+        return twin
 
     def _hidden(
         self, x: Tensor, lookup: Lookup | None, mask: Tensor | None

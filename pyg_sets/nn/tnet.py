@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pyg_sets import ops
 from pyg_sets.data import SetLayout, Sets
 from pyg_sets.nn.dense import SharedMLP
+from pyg_sets.ops.backend import without_autocast
 from pyg_sets.ops.library import at_least_float32
 
 
@@ -63,7 +64,7 @@ class TNet(nn.Module):
 
 def orthogonality_penalty(matrices: Tensor) -> Tensor:
     r"""The mean over ``[sets, k, k]`` of :math:`\lVert I - A A^T \rVert_F^2`."""
-    with torch.autocast(matrices.device.type, enabled=False):
+    with without_autocast(matrices):
         matrices = at_least_float32(matrices)
         identity = torch.eye(matrices.size(1), dtype=matrices.dtype, device=matrices.device)
         return (identity - matrices @ matrices.mT).square().sum() / max(len(matrices), 1)

@@ -7,17 +7,12 @@ from torch import Tensor
 
 from pyg_sets.data import SetLayout
 from pyg_sets.ops import products
-from pyg_sets.ops.backend import needs_grad, refuse_second_derivative, use_kernels
+from pyg_sets.ops.backend import needs_grad, refuse_second_derivative, use_kernels, without_autocast
 from pyg_sets.ops.cpu import products as kernels
 
 
 def _backend(x: Tensor) -> Any:
     return kernels if use_kernels(x) else products
-
-
-def _exact(x: Tensor) -> torch.autocast:
-    """A backward pass may run under autocast too, but its dtypes are already chosen."""
-    return torch.autocast(x.device.type, enabled=False)
 
 
 class _Affine(torch.autograd.Function):
@@ -42,7 +37,7 @@ class _Affine(torch.autograd.Function):
         x, centre, weight, index, gate = ctx.saved_tensors
         backend, gated = _backend(x), (grad.contiguous(), gate, ctx.slope)
         for_x = for_weight = for_table = None
-        with _exact(x):
+        with without_autocast(x):
             if ctx.needs_input_grad[2] or (ctx.needs_input_grad[3] and index is None):
                 for_weight, for_bias = backend.weight_gradient(x, centre, *gated)
                 for_table = for_bias.unsqueeze(0) if index is None else None
@@ -78,7 +73,7 @@ class _AffineMax(torch.autograd.Function):
         refuse_second_derivative("a fused linear layer and maximum")
         x, centre, weight, winners, ptr = ctx.saved_tensors
         for_x = for_weight = None
-        with _exact(x):
+        with without_autocast(x):
             if grad is not None and ctx.needs_input_grad[2]:
                 for_weight = _backend(x).winners_weight_gradient(x, centre, grad, winners)
             if grad is not None and ctx.needs_input_grad[0]:
@@ -128,7 +123,7 @@ class _Moments(torch.autograd.Function):
             total = total.contiguous()
             kernels.add_affine(x, centre, weight, bias, total)
             return total, None
-        with _exact(x):
+        with without_autocast(x):
             term = _backend(x).affine(x, centre, weight, bias.unsqueeze(0), None, 1.0)
         term = term if mask is None else torch.where(mask.unsqueeze(1), term, 0)
         return (total + term).to(x.dtype), None

@@ -1,7 +1,8 @@
 """The choice between the Numba kernels and the torch code that runs on any device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,13 @@ def portable(enabled: bool = True) -> Iterator[None]:
         yield
     finally:
         _portable = before
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """A context for code that has already chosen its dtypes."""
+    device = x.device.type
+    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

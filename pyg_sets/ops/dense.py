@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from pyg_sets.data import SetLayout, Sets
 from pyg_sets.ops.affine import affine, affine_max
-from pyg_sets.ops.backend import use_kernels
+from pyg_sets.ops.backend import use_kernels, without_autocast
 from pyg_sets.ops.library import at_least_float32
 from pyg_sets.ops.norm import AffineMap, batch_norm, fold, uses_batch_statistics
 from pyg_sets.ops.pooling import pool
@@ -22,9 +22,15 @@ _FEWEST_ROWS = 128
 # A covariance costs the square of the input's width; storing and normalising the output does not.
 _WIDEST_COVARIANCE = 128
 
+_IN_PLACE: dict[type, Callable[[Tensor], Tensor]] = {
+    nn.ReLU: torch.relu_,
+    nn.Tanh: torch.tanh_,
+    nn.Sigmoid: torch.sigmoid_,
+}
+
 
 class Lookup(NamedTuple):
-    """A term ``table[rows]`` that is added to a linear map and never stored. ``rows`` is trusted."""
+    """A term ``table[rows]`` that is added to a linear map and never stored."""
 
     table: Tensor
     rows: Tensor
@@ -60,7 +66,7 @@ def linear(
     if folds or (use_kernels(x) and _many_rows(x)):
         slope = _slope(act) if folds or norm is None else None
         z, dtype = _map(x, weight, bias, lookup, norm if folds else None, mask)
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             out = affine(*z, 1.0 if slope is None else slope).to(dtype)
         norm, act = None if folds else norm, act if slope is None else None
     else:
@@ -68,7 +74,11 @@ def linear(
         out = out if lookup is None else out + lookup.table.index_select(0, lookup.rows)
     if norm is not None:
         out = batch_norm(out, norm) if type(norm) is nn.BatchNorm1d else norm(out)
-    return out if act is None else act(out)
+    if act is None:
+        return out
+    # Nothing has kept `out` for its backward pass, unless a norm that is not ours did.
+    ours = norm is None or type(norm) in (nn.BatchNorm1d, nn.LayerNorm)
+    return _IN_PLACE.get(type(act), act)(out) if ours else act(out)
 
 
 @overload
@@ -142,7 +152,7 @@ def linear_max(
     grouped, mask = sets.grouped(), None if mask is None else sets.sort(mask)
     lookup = None if context is None else Lookup(context, grouped.batch)
     z, dtype = _map(sets.sort(x), weight, bias, lookup, norm, mask)
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         out, winners = affine_max(z.x, z.centre, z.weight, grouped)
     out = (out + z.table).to(dtype)
     out = out if act is None else act(out)
@@ -221,7 +231,7 @@ def _map(
         x = at_least_float32(x).to(at_least_float32(weight).dtype)
     elif torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
-    with torch.autocast(device, enabled=False):
+    with without_autocast(x):
         weight = at_least_float32(weight)
         if lookup is None:
             table = weight.new_zeros(1, len(weight)) if bias is None else bias.unsqueeze(0)

@@ -1,6 +1,7 @@
 """From elements to sets and back: pooling, broadcasting and softmax."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
@@ -13,6 +14,14 @@ from pyg_sets.ops.cpu import segment
 from pyg_sets.ops.library import at_least_float32
 
 REDUCTIONS = ("sum", "mean", "max", "min", "std", "logsumexp")
+
+# One small set is done before a layout could be built.
+_ONE_SET: dict[str, Callable[[Tensor], Tensor]] = {
+    "sum": lambda x: x.sum(0, keepdim=True),
+    "mean": lambda x: x.mean(0, keepdim=True),
+    "max": lambda x: x.max(0, keepdim=True).values if x.requires_grad else x.amax(0, keepdim=True),
+    "min": lambda x: x.min(0, keepdim=True).values if x.requires_grad else x.amin(0, keepdim=True),
+}
 
 
 @overload
@@ -60,6 +69,9 @@ def pool(
     tensor([6., 2., 0.])
     """
     check_reduction(reduce)
+    alone = batch is None and ptr is None and size is None
+    if alone and reduce in _ONE_SET and not return_winners and _is_small(x):
+        return _ONE_SET[reduce](x)
     sets = SetLayout.of(x, batch, ptr, size)
     extreme = reduce in ("max", "min")
     if return_winners and not extreme:
@@ -126,6 +138,12 @@ def check_reduction(reduce: str) -> None:
         raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, got {reduce!r}")
 
 
+def _is_small(x: Tensor) -> bool:
+    return (
+        isinstance(x, Tensor) and x.dim() > 0 and x.is_floating_point() and 0 < x.numel() < 50_000
+    )
+
+
 def _matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(x.size(0), math.prod(x.shape[1:]))
 
@@ -139,7 +157,7 @@ def _like(rows: Tensor, x: Tensor) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """A linear map whose gradient is its transpose, to any order."""
+    """A linear map whose gradient is its transpose, to any order (torch-scatter's is not)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sets: SetLayout, to_sets: bool) -> Tensor:
@@ -152,19 +170,17 @@ class _Linear(torch.autograd.Function):
 
 
 def _sum(x: Tensor, sets: SetLayout) -> Tensor:
-    if not use_kernels(x):
-        return scatter.set_sum(x, sets)
     if needs_grad(x):
         return _Linear.apply(x, sets, True)
-    return segment.segment_sum(x, sets.ptr, sets.order)
+    if use_kernels(x):
+        return segment.segment_sum(x, sets.ptr, sets.order)
+    return scatter.set_sum(x, sets)
 
 
 def _broadcast(x: Tensor, sets: SetLayout) -> Tensor:
-    if not use_kernels(x):
-        return x.index_select(0, sets.batch)
     if needs_grad(x):
         return _Linear.apply(x, sets, False)
-    return segment.take_rows(x, sets.batch)
+    return segment.take_rows(x, sets.batch) if use_kernels(x) else x.index_select(0, sets.batch)
 
 
 class _Extreme(torch.autograd.Function):

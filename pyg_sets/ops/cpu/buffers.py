@@ -47,13 +47,14 @@ def segment_cuts(ptr: np.ndarray, parts: int) -> np.ndarray:
     return cuts
 
 
-def split_long(ptr: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray] | None:
+def split_long(ptr: np.ndarray, work: float) -> tuple[np.ndarray, np.ndarray] | None:
     """Cut segments that are too long to share out.
 
     Returns the bounds of the pieces and the bounds of each segment's pieces, or ``None`` if the
     segments share out well as they are.
     """
-    if parts == 1 or ptr[-1] < 4096:
+    parts = shares(work)
+    if parts == 1 or work < 1_000_000 or ptr[-1] < 32 * parts:  # Joining has its own cost.
         return None
     even = even_cuts(int(ptr[-1]), parts)[1:-1]
     places = np.searchsorted(ptr, even)

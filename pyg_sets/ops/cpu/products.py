@@ -270,6 +270,13 @@ def _blocks(parts: int, rows: int, columns: int, x: Tensor) -> Tensor:
     return x.new_zeros(parts, rows, _round_up(columns, x) + 64 // x.element_size())
 
 
+def _check_rows(index: Tensor | None, rows: int) -> None:
+    if index is not None and len(index):
+        low, high = (int(bound) for bound in index.aminmax())
+        if low < 0 or high >= rows:
+            raise ValueError(f"the table has {rows} rows, but rows {low} to {high} were asked for")
+
+
 def _run_multiply(
     x: Tensor,
     centre: Tensor,
@@ -321,6 +328,7 @@ def _run_gram(
 def affine(
     x: Tensor, centre: Tensor, weight: Tensor, table: Tensor, index: Tensor | None, slope: float
 ) -> Tensor:
+    _check_rows(index, len(table))
     return _run_multiply(x, centre, _no_gating(x), weight, table, index, slope)
 
 
@@ -397,6 +405,7 @@ def winners_input_gradient(
 def table_gradient(
     grad: Tensor, gate: Tensor | None, slope: float, index: Tensor, rows: int
 ) -> Tensor:
+    _check_rows(index, rows)
     out = buffers.empty((rows, grad.size(1)), grad.dtype).zero_()
     cuts = buffers.even_cuts(rows, buffers.shares(grad.numel()))
     _add_rows(*_gating(grad, gate, slope), index.contiguous(), cuts, out, work=grad.numel())

@@ -109,7 +109,7 @@ def _run_sum(x: Tensor, ptr: np.ndarray, order: Tensor | None, parts: int) -> Te
 def segment_sum(x: Tensor, ptr: Tensor, order: Tensor | None) -> Tensor:
     """The sum of each segment."""
     x, bounds, parts = x.contiguous(), ptr.numpy(), buffers.shares(x.numel())
-    split = buffers.split_long(bounds, parts)
+    split = buffers.split_long(bounds, x.numel())
     if split is None:
         return _run_sum(x, bounds, order, parts)
     return _run_sum(_run_sum(x, split[0], order, parts), split[1], None, 1)
@@ -125,7 +125,7 @@ def find_maxima(
 ) -> tuple[Tensor, Tensor]:
     """Have ``run(ptr, cuts, out, winners)`` fill in the maxima, long segments piece by piece."""
     parts = buffers.shares(work)
-    split = buffers.split_long(ptr, parts)
+    split = buffers.split_long(ptr, work)
     bounds = ptr if split is None else split[0]
     out = buffers.empty((len(bounds) - 1, width), dtype)
     winners = buffers.empty(out.shape, torch.int64)
