@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyg_sets.ops import linear_max
+
 
 @dataclass
 class Inputs:
@@ -128,16 +130,15 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
 
 
 def machine_rates(device: torch.device) -> tuple[float, float]:
-    """The best FLOP/s of torch and NumPy on a large product, and the bytes/s of a large copy."""
+    """The best FLOP/s that torch or our kernel reaches on a large product, and a copy's bytes/s."""
     a = torch.randn(2048, 2048, device=device)
     source = torch.ones(1 << 26, device=device)
     target = source.clone()
     works = {"torch": lambda: a @ a, "copy": lambda: target.copy_(source)}
     if device.type == "cpu":
-        works["numpy"] = lambda: a.numpy() @ a.numpy()
-    best = {name: min(_seconds(work) for _ in range(5)) for name, work in works.items()}
+        works["ours"] = lambda: linear_max(a.view(-1, 256), a[:, :256])
+    best = {name: min(_seconds(work) for _ in range(8)) for name, work in works.items()}
     copy = best.pop("copy")
-    time.sleep(0.3)  # NumPy's threads spin for a while.
     return 2 * 2048**3 / min(best.values()), 2 * source.nbytes / copy
 
 
