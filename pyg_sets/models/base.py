@@ -50,7 +50,8 @@ class SetModel(nn.Module):
         geometric: Whether the model needs ``pos`` and takes ``pos_channels``.
         name: The name in the registry, if the class has one.
         options: Every argument of the constructor, defaults included.
-        metadata: Anything JSON can hold that should be saved with the model.
+        metadata: Anything JSON can hold that should be saved with the model. Under ``"masked"``,
+            ``[start, stop]`` pairs give the classes whose logits are −∞.
     """
 
     geometric: ClassVar[bool] = False
@@ -155,6 +156,9 @@ class SetModel(nn.Module):
             assert elements is not None
             table = self.head[0].project(context, elements.size(1))
             logits = self.head(elements, lookup=ops.Lookup(table, sets.batch))
+        for start, stop in self.metadata.get("masked", ()):
+            hidden = logits.new_full((len(logits), stop - start), -torch.inf)
+            logits = logits.slice_scatter(hidden, 1, start, stop)
         return logits, logits.new_zeros(()) if penalty is None else penalty
 
     def read(self, data: Data) -> tuple[Tensor, SetLayout, Tensor | None]:
