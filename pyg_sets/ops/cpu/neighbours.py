@@ -7,10 +7,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from pyg_sets.ops.cpu import buffers
 from pyg_sets.ops.cpu.jit import kernel
 from pyg_sets.ops.cpu.lanes import LANES, append, lane_numbers
-from pyg_sets.ops.cpu.tiles import allocate, distances, fill_tiles, helper, leading
-from pyg_sets.ops.cpu.tree import build_tree, spatial_order
+from pyg_sets.ops.cpu.tiles import distances, fill_tiles, helper, leading
+from pyg_sets.ops.cpu.tree import arrange, build_tree
 from pyg_sets.ops.cpu.tree_search import search_tree
 
 # Up to this many points in a set, a scan that stops at the k-th hit beats a tree.
@@ -20,31 +21,30 @@ FEW_CENTRES = 256
 
 
 def neighbours(
-    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None
+    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None, largest: int
 ) -> tuple[Tensor, Tensor]:
     """The first ``k`` rows within ``r`` of each centre or, without ``r``, the ``k`` nearest."""
-    points, queries = pos.numpy(), centres.numpy()
-    bounds, centre_bounds = ptr.numpy(), centre_ptr.numpy()
-    index, count = allocate((len(queries), k), np.int64), np.empty(len(queries), np.int64)
-    if len(queries) == 0:
-        return torch.from_numpy(index), torch.from_numpy(count)
-    largest = np.diff(bounds).max()
-    threads = torch.get_num_threads()
-    parts = np.arange(threads + 1) * len(queries) // threads
-    with np.errstate(over="ignore"):
-        squared = points.dtype.type(np.inf if r is None else r * r)
-    if r is not None and (largest <= SCAN_LIMIT or np.diff(centre_bounds).max() <= FEW_CENTRES):
-        work = len(queries) * (k + largest // 8)
-        _scan(points, queries, bounds, centre_bounds, squared, parts, index, count, work=work)
-    else:
-        tree = build_tree(points, bounds)
-        # Centres that follow each other in space find the tree's nodes in the cache.
-        visit = spatial_order(queries, centre_bounds, 256 if largest > SCAN_LIMIT else None)
-        # `d < r²` is `d <= bound` for the number just below.
-        bound = squared if r is None else np.nextafter(squared, points.dtype.type(-1))
-        arguments = queries, visit, bounds, centre_bounds, r is not None, bound, parts
-        search_tree(*tree, *arguments, index, count, work=len(queries) * (k + 50) * 4)
-    return torch.from_numpy(index), torch.from_numpy(count)
+    bounds, centre_bounds, total = ptr.numpy(), centre_ptr.numpy(), centres.size(0)
+    table = buffers.empty((total, k), torch.int64), buffers.empty((total,), torch.int64)
+    if total == 0:
+        return table
+    number = np.float32 if pos.dtype == torch.float32 else np.float64
+    squared = number(np.inf if r is None or r * r > torch.finfo(pos.dtype).max else r * r)
+    most = int(np.diff(centre_bounds).max()) if largest > SCAN_LIMIT else 0
+    if r is not None and most <= FEW_CENTRES:
+        work = total * (4 * k + largest // 4)
+        cuts = buffers.even_cuts(total, buffers.shares(work))
+        _scan(pos, centres, bounds, centre_bounds, squared, cuts, *table, work=work)
+        return table
+    tree = build_tree(pos, bounds, largest)
+    # Centres that follow each other in space find the tree's nodes in the cache.
+    visits = arrange(centres, centre_bounds, most, LANES * LANES)
+    # `d < r²` is `d <= reach` for the number just below.
+    reach = squared if r is None else np.nextafter(squared, number(-1))
+    work = total * (k + 10) * 40
+    cuts = buffers.even_cuts(total, buffers.shares(work))
+    search_tree(*tree, *visits, bounds, centre_bounds, r is not None, reach, cuts, *table, work=work)
+    return table
 
 
 @helper
@@ -90,13 +90,13 @@ def _scan(
     ptr: Any,
     centre_ptr: Any,
     squared: float,
-    parts: Any,
+    cuts: Any,
     index: Any,
     count: Any,
 ) -> None:
     """A thread owns a run of centres, and makes its own tiles of their sets."""
-    for part in prange(len(parts) - 1):
-        first, last = parts[part], parts[part + 1]
+    for part in prange(len(cuts) - 1):
+        first, last = cuts[part], cuts[part + 1]
         _scan_centres(pos, centres, ptr, centre_ptr, squared, first, last, index, count)
 
 
@@ -104,10 +104,10 @@ def edges(
     index: Tensor, count: Tensor, sources: Tensor, centres: Tensor, skip_self: bool, flip: bool
 ) -> Tensor:
     ends = count.numpy().cumsum()
-    result = allocate((2, int(ends[-1]) if len(ends) else 0), np.int64)
-    rows = result[int(flip)], result[1 - flip]
-    _edges(index, count, ends, sources, centres, skip_self, *rows, work=result.size)
-    return torch.from_numpy(result)
+    result = buffers.empty((2, int(ends[-1]) if len(ends) else 0), torch.int64)
+    rows = result.numpy()[:: -1 if flip else 1]
+    _edges(index, count, ends, sources, centres, skip_self, *rows, work=rows.size)
+    return result
 
 
 @kernel()
@@ -123,10 +123,13 @@ def _edges(
 ) -> None:
     """A thread owns a run of centres."""
     for row in prange(len(count)):
-        centre, start = centres[row], np.uint64(ends[row] - count[row])
+        centre = centres[row]
         own = centre if skip_self else -1
-        slot = np.uint64(0)
-        for edge in range(start, np.uint64(ends[row])):
-            slot += np.uint64(sources[np.uint64(index[row, slot])] == own)
-            centre_row[edge], source_row[edge] = centre, sources[np.uint64(index[row, slot])]
-            slot += np.uint64(1)
+        edge, stop = np.uint64(ends[row] - count[row]), np.uint64(ends[row])
+        for slot in range(index.shape[1]):
+            if edge == stop:
+                break
+            source = sources[np.uint64(index[row, slot])]
+            if source != own:
+                centre_row[edge], source_row[edge] = centre, source
+                edge += np.uint64(1)

@@ -9,8 +9,9 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from pyg_sets.ops.cpu import buffers
 from pyg_sets.ops.cpu.jit import kernel
-from pyg_sets.ops.cpu.tiles import allocate, helper, inlined, shares
+from pyg_sets.ops.cpu.tiles import helper, inlined
 
 # Keys are clipped to this, with NaN at the top, so that any two have a finite difference.
 KEY_LIMIT = 1e300
@@ -33,11 +34,11 @@ def axis_weights(dim: int) -> np.ndarray:
 
 
 def canonical_order(pos: Tensor, features: Tensor, ptr: Tensor) -> Tensor:
+    order, work = buffers.empty((pos.size(0),), torch.int64), 30 * pos.size(0)
     bounds = ptr.numpy()
-    order = allocate((len(pos),), np.int64)
-    weights = axis_weights(pos.size(1))
-    _order(pos, features, weights, bounds, shares(np.diff(bounds)), order, work=20 * len(pos))
-    return torch.from_numpy(order)
+    cuts = buffers.segment_cuts(bounds, buffers.shares(work))
+    _order(pos, features, axis_weights(pos.size(1)), bounds, cuts, order, work=work)
+    return order
 
 
 @inlined
@@ -54,11 +55,11 @@ def sort_space(size: int) -> Any:
 
 
 @helper
-def distribute(keys: Any, rows: Any, start: int, stop: int, slack: int, space: Any) -> None:
+def distribute(keys: Any, rows: Any, start: int, stop: int, slack: int, fineness: int, space: Any) -> None:
     """Sort ``keys[start:stop]`` and ``rows`` stably, to within ``slack`` places.
 
-    Keys are dealt into bins by value, and crowded bins are dealt again over their own range, so
-    that outliers cost one more pass each rather than spoiling the whole.
+    Keys are dealt into bins by value, ``fineness`` bins to ``slack`` keys. Crowded bins are dealt
+    again over their own range, so that outliers cost another pass and spoil nothing.
     """
     spare_keys, spare_rows, ends, stack = space
     stack[0], stack[1] = start, stop
@@ -74,7 +75,7 @@ def distribute(keys: Any, rows: Any, start: int, stop: int, slack: int, space: A
             high = key if key > high else high
         if low == high:
             continue
-        bins = 24 * np.int64(last - first) // slack
+        bins = fineness * np.int64(last - first) // slack
         bins = bins if bins < _MAX_BINS else _MAX_BINS
         boost = 1.0 if high - low > 1e-200 else 1e200  # Or the scale could overflow.
         scale = (bins - 0.5) / ((high - low) * boost)
@@ -139,7 +140,7 @@ def _order_sets(
                     row = base + rows[i]
                     value = pos[row, column] if column < dim else features[row, column - dim]
                     keys[i] = clip(np.float64(value))
-            distribute(keys, rows, start, stop, np.int64(_FEW), space)
+            distribute(keys, rows, start, stop, np.int64(_FEW), np.int64(2 * _FEW), space)
             for i in range(start + 1, stop):
                 key, moved, j = keys[i], rows[i], i
                 while j > start and keys[j - 1] > key:
@@ -162,7 +163,7 @@ def _order_sets(
 
 
 @kernel()
-def _order(pos: Any, features: Any, weights: Any, ptr: Any, parts: Any, order: Any) -> None:
+def _order(pos: Any, features: Any, weights: Any, ptr: Any, cuts: Any, order: Any) -> None:
     """A thread owns a run of whole sets."""
-    for part in prange(len(parts) - 1):
-        _order_sets(pos, features, weights, ptr, parts[part], parts[part + 1], order)
+    for part in prange(len(cuts) - 1):
+        _order_sets(pos, features, weights, ptr, cuts[part], cuts[part + 1], order)

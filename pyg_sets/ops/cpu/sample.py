@@ -7,6 +7,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from pyg_sets.ops.cpu import buffers
 from pyg_sets.ops.cpu.jit import kernel
 from pyg_sets.ops.cpu.lanes import (
     LANES,
@@ -20,28 +21,35 @@ from pyg_sets.ops.cpu.lanes import (
     store,
     where,
 )
-from pyg_sets.ops.cpu.tiles import allocate, distances, fill_tiles, helper, leading, shares
+from pyg_sets.ops.cpu.tiles import distances, fill_tiles, helper, leading
 from pyg_sets.ops.cpu.tree import build_tree
 from pyg_sets.ops.cpu.tree_sample import sample_tree
 
-GRAIN = 256
+# Up to this many points in a set, a tree never repays its building.
+_SCAN_LIMIT = 4096
 
 
 def farthest_points(
-    pos: Tensor, ptr: Tensor, sample_ptr: Tensor, starts: Tensor, num_samples: int
+    pos: Tensor, ptr: Tensor, sample_ptr: Tensor, starts: Tensor, num_samples: int, largest: int
 ) -> Tensor:
     bounds, sample_bounds = ptr.numpy(), sample_ptr.numpy()
-    sizes, counts = np.diff(bounds), np.diff(sample_bounds)
     chosen = np.empty(num_samples, np.int64)
-    # Nanoseconds, roughly. Boxes prune little in many dimensions.
-    scan_costs, tree_costs = (sizes / 9 + 30) * counts, 40 * sizes + 400 * counts
-    if pos.size(1) > 8 or scan_costs.sum() <= tree_costs.sum():
-        _scan(pos, bounds, sample_bounds, starts, shares(scan_costs), chosen, work=scan_costs.sum())
-    else:
-        tree = build_tree(pos.numpy(), bounds, grain=GRAIN)
-        gaps = allocate(tree.rows.shape, tree.low.dtype)
-        arguments = gaps, pos, bounds, sample_bounds, starts, shares(tree_costs), chosen
-        sample_tree(*tree, *arguments)
+    arguments = pos, bounds, sample_bounds, starts
+    work = num_samples * (largest // 4 + 60)
+    cuts = buffers.segment_cuts(bounds, 1)
+    if buffers.shares(work) > 1 or largest > _SCAN_LIMIT:
+        sizes, counts = bounds[1:] - bounds[:-1], sample_bounds[1:] - sample_bounds[:-1]
+        # Nanoseconds, roughly. Boxes prune little in many dimensions.
+        scan, walk = (sizes // 7 + 30) * counts, 40 * sizes + 300 * counts
+        boxed = largest > _SCAN_LIMIT and pos.size(1) <= 8 and walk.sum() < scan.sum()
+        costs = np.concatenate([[0], (walk if boxed else scan).cumsum()])
+        cuts = buffers.segment_cuts(costs, buffers.shares(work))
+        if boxed:
+            tree = build_tree(pos, bounds, largest, grain=LANES * LANES)
+            gaps = buffers.empty(tree.rows.shape, pos.dtype)
+            sample_tree(*tree, gaps, *arguments, cuts, chosen)
+            return torch.from_numpy(chosen)
+    _scan(*arguments, cuts, chosen, work=work)
     return torch.from_numpy(chosen)
 
 
@@ -76,7 +84,7 @@ def _scan_sets(
 
 
 @kernel()
-def _scan(pos: Any, ptr: Any, sample_ptr: Any, starts: Any, parts: Any, chosen: Any) -> None:
+def _scan(pos: Any, ptr: Any, sample_ptr: Any, starts: Any, cuts: Any, chosen: Any) -> None:
     """A thread owns a run of whole sets, and passes over all of a set for each sample."""
-    for part in prange(len(parts) - 1):
-        _scan_sets(pos, ptr, sample_ptr, starts, parts[part], parts[part + 1], chosen)
+    for part in prange(len(cuts) - 1):
+        _scan_sets(pos, ptr, sample_ptr, starts, cuts[part], cuts[part + 1], chosen)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 
 from pyg_sets.ops.cpu.lanes import LANES, load, splat
 
@@ -18,29 +17,6 @@ helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapp
 inlined = numba.njit(
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
 )
-
-
-def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An empty array on a cache line. NumPy asks for huge pages, which fill several times faster."""
-    size = np.dtype(dtype).itemsize
-    for length in shape:
-        size *= length
-    if size < 4096:
-        return np.empty(shape, dtype)
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def shares(costs: np.ndarray) -> np.ndarray:
-    """Bounds that cut the sets into one run of about equal cost per thread."""
-    threads = min(torch.get_num_threads(), len(costs))
-    if threads <= 1:
-        return np.array([0, len(costs)])
-    middles = costs.cumsum() - 0.5 * costs
-    step = (middles[-1] + 0.5 * costs[-1]) / threads
-    cuts = middles.searchsorted([step * thread for thread in range(1, threads)])
-    return np.array([0, *cuts, len(costs)])
 
 
 @helper

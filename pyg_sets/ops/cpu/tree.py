@@ -6,16 +6,21 @@ One vector operation then measures the distance to all of a node's boxes or a le
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numba import prange
+from torch import Tensor
 
+from pyg_sets.ops.cpu import buffers
 from pyg_sets.ops.cpu.jit import kernel
 from pyg_sets.ops.cpu.lanes import LANES, greater, greatest, least, lesser, load
 from pyg_sets.ops.cpu.order import clip, distribute, sort_space
-from pyg_sets.ops.cpu.tiles import allocate, helper, inlined, shares
+from pyg_sets.ops.cpu.tiles import fill_tiles, helper, inlined
 
 NO_ROW = 2**31 - 1
 # A set has fewer than 2³¹ points, so its tree has no more levels than this.
 MAX_DEPTH = 8
+
+_PIECE = LANES**4
 
 
 class Tree(NamedTuple):
@@ -30,41 +35,54 @@ class Tree(NamedTuple):
         roots: The root of each set, which is never a leaf.
     """
 
-    low: np.ndarray
-    high: np.ndarray
-    rows: np.ndarray
+    low: Tensor
+    high: Tensor
+    rows: Tensor
     child: np.ndarray
     roots: np.ndarray
 
 
-def build_tree(pos: np.ndarray, ptr: np.ndarray, grain: int = LANES) -> Tree:
+def build_tree(pos: Tensor, ptr: np.ndarray, largest: int, grain: int = LANES) -> Tree:
     """Points are left in any order within runs of ``grain``, which makes the build quicker."""
-    order = spatial_order(pos, ptr, grain)
-    sizes = np.diff(ptr)
-    leaves = (sizes + LANES - 1) // LANES
-    level = inner = np.maximum((leaves + LANES - 1) // LANES, 1)
-    while level.max() > 1:
-        level = np.where(level > 1, (level + LANES - 1) // LANES, 0)
-        inner = inner + level
+    leaves = (ptr[1:] - ptr[:-1] + (LANES - 1)) // LANES
+    level = inner = np.maximum((leaves + (LANES - 1)) // LANES, 1)
+    span = LANES * LANES
+    while span < largest:
+        level = np.where(level > 1, (level + (LANES - 1)) // LANES, 0)
+        inner, span = inner + level, span * LANES
     leaf_ends, inner_ends = leaves.cumsum(), inner.cumsum()
-    num_leaves, num_inner, dim = int(leaf_ends[-1]), int(inner_ends[-1]), pos.shape[1]
+    num_leaves, num_inner, dim = int(leaf_ends[-1]), int(inner_ends[-1]), pos.size(1)
     tree = Tree(
-        low=allocate(((num_leaves + num_inner) * dim * LANES,), pos.dtype),
-        high=allocate((num_inner * dim * LANES,), pos.dtype),
-        rows=allocate(((num_leaves + num_inner) * LANES,), np.int32),
+        low=buffers.empty(((num_leaves + num_inner) * dim * LANES,), pos.dtype),
+        high=buffers.empty((num_inner * dim * LANES,), pos.dtype),
+        rows=buffers.empty(((num_leaves + num_inner) * LANES,), torch.int32),
         child=np.empty(num_inner, np.int64),
-        roots=num_leaves + inner_ends - 1,
+        roots=inner_ends + (num_leaves - 1),
     )
+    work = 10 * pos.size(0)
+    cuts = buffers.segment_cuts(ptr, buffers.shares(work))
     firsts = leaf_ends - leaves, inner_ends - inner
-    _fill(pos, order, ptr, *firsts, shares(sizes), *tree[:4], work=10 * len(pos))
+    _fill(*arrange(pos, ptr, largest, grain), ptr, *firsts, cuts, *tree[:4], work=work)
     return tree
 
 
-def spatial_order(pos: np.ndarray, ptr: np.ndarray, grain: int | None) -> np.ndarray:
-    """Rows within their sets, so that each aligned run of 4ⁱ × ``grain`` fills a compact box."""
-    order = np.empty(len(pos), np.int32)
-    _split(pos, ptr, grain or NO_ROW, shares(np.diff(ptr)), order, work=30 * len(pos))
-    return order
+def arrange(pos: Tensor, ptr: np.ndarray, largest: int, grain: int) -> tuple[Tensor, Tensor]:
+    """Points and their rows, moved so that each aligned run of 4ⁱ × ``grain`` is compact."""
+    rows = torch.arange(pos.size(0), dtype=torch.int64, device="cpu")
+    if largest > _PIECE:
+        # Pieces fit the cache and can be shared among threads.
+        pos, rows = _rearrange(pos, rows, ptr, _PIECE)
+        large = np.flatnonzero(ptr[1:] - ptr[:-1] > _PIECE)
+        inside = [np.arange(ptr[s] + _PIECE, ptr[s + 1], _PIECE) for s in large]
+        ptr = np.sort(np.concatenate([ptr, *inside]))
+    return _rearrange(pos, rows, ptr, grain) if largest > grain else (pos, rows)
+
+
+def _rearrange(pos: Tensor, rows: Tensor, ptr: np.ndarray, grain: int) -> tuple[Tensor, Tensor]:
+    moved = buffers.empty(pos.shape, pos.dtype), buffers.empty(rows.shape, rows.dtype)
+    work = 30 * pos.size(0)
+    _split(pos, rows, ptr, grain, buffers.segment_cuts(ptr, buffers.shares(work)), *moved, work=work)
+    return moved
 
 
 @inlined
@@ -92,16 +110,15 @@ def _outside(low: Any, high: Any, at: Any) -> Any:
 
 
 @helper
-def _split_sets(pos: Any, ptr: Any, grain: int, first: int, last: int, order: Any) -> None:
+def _split_sets(pos: Any, names: Any, ptr: Any, grain: int, first: int, last: int, new_pos: Any, new_names: Any) -> None:
     largest = 0
     for s in range(first, last):
         largest = ptr[s + 1] - ptr[s] if ptr[s + 1] - ptr[s] > largest else largest
-    largest = largest if largest > grain else 0
-    keys, space = np.empty(largest, np.float64), sort_space(largest)
+    keys, rows = np.empty(largest, np.float64), np.empty(largest, np.int32)
+    space = sort_space(largest)
     stack = np.empty(4 * MAX_DEPTH * LANES, np.int32)
     for s in range(first, last):
         base, size = ptr[s], ptr[s + 1] - ptr[s]
-        rows = order[base : base + size]
         for i in range(size):
             rows[i] = i
         stack[0], stack[1] = 0, size
@@ -125,19 +142,25 @@ def _split_sets(pos: Any, ptr: Any, grain: int, first: int, last: int, order: An
             part = grain
             while part * (4 if part < 256 else 16) < stop - start:
                 part *= 4 if part < 256 else 16
-            distribute(keys, rows, start, stop, part >> 2, space)
+            distribute(keys, rows, start, stop, part >> 2, np.int64(4), space)
             for i in range(start, stop, part):
                 end = i + part if i + part < stop else stop
                 if end - i > grain:
                     stack[top], stack[top + 1] = i, end
                     top += 2
+        for i in range(size):
+            to, row = np.uint64(base + i), np.uint64(base + rows[i])
+            new_names[to] = names[row]
+            new_pos[to, 0], new_pos[to, 1], new_pos[to, 2] = pos[row, 0], pos[row, 1], pos[row, 2]
+            for axis in range(3, pos.shape[1]):
+                new_pos[to, axis] = pos[row, axis]
 
 
 @kernel()
-def _split(pos: Any, ptr: Any, grain: int, parts: Any, order: Any) -> None:
+def _split(pos: Any, names: Any, ptr: Any, grain: int, cuts: Any, new_pos: Any, new_names: Any) -> None:
     """A thread owns a run of whole sets."""
-    for part in prange(len(parts) - 1):
-        _split_sets(pos, ptr, grain, parts[part], parts[part + 1], order)
+    for part in prange(len(cuts) - 1):
+        _split_sets(pos, names, ptr, grain, cuts[part], cuts[part + 1], new_pos, new_names)
 
 
 @helper
@@ -156,10 +179,8 @@ def _fill_set(
     dim, num_leaves = pos.shape[1], len(rows) // LANES - len(child)
     count = (size + LANES - 1) // LANES
     for i in range(count * LANES):
-        rows[leaf * LANES + i] = order[base + i] if i < size else NO_ROW
-        offset = (leaf + i // LANES) * dim * LANES + i % LANES
-        for axis in range(dim):
-            low[offset + axis * LANES] = pos[base + order[base + i], axis] if i < size else np.nan
+        rows[leaf * LANES + i] = order[base + i] - base if i < size else NO_ROW
+    fill_tiles(pos, base, size, low[leaf * dim * LANES :])
 
     below = leaf
     while True:
@@ -190,14 +211,14 @@ def _fill(
     ptr: Any,
     leaves: Any,
     inners: Any,
-    parts: Any,
+    cuts: Any,
     low: Any,
     high: Any,
     rows: Any,
     child: Any,
 ) -> None:
     """A thread owns a run of whole sets, and fills each tree from the leaves up."""
-    for part in prange(len(parts) - 1):
-        for s in range(parts[part], parts[part + 1]):
+    for part in prange(len(cuts) - 1):
+        for s in range(cuts[part], cuts[part + 1]):
             size = ptr[s + 1] - ptr[s]
             _fill_set(pos, order, ptr[s], size, leaves[s], inners[s], low, high, rows, child)

@@ -14,10 +14,12 @@ from pyg_sets.ops.cpu.jit import kernel
 from pyg_sets.ops.cpu.lanes import (
     LANES,
     first_lane,
+    greater,
     greatest,
     least,
     lesser,
     load,
+    splat,
     store,
     where,
 )
@@ -45,11 +47,17 @@ def _sample_set(
         centre, node, depth = leading(pos, base + row), root, np.int64(0)
         while True:
             gap, lowest = load(gaps, node * LANES), load(rows, node * LANES)
-            if node < num_leaves:
-                gap = lesser(distances(low, node * dim * LANES, pos, base + row, centre), gap)
-                gap = where(lowest == row, -1.0, gap)
-                store(gaps, node * LANES, gap)
-                todo = 0
+            first = child[node - num_leaves]
+            if first < num_leaves:  # A bucket: one pass over its leaves beats testing each.
+                last = first + first_lane((lowest == NO_ROW) | 1 << LANES)
+                gap, todo = splat(gaps, -1.0), 0
+                for i in range(first * LANES, last * LANES, LANES):
+                    new = lesser(distances(low, i * dim, pos, base + row, centre), load(gaps, i))
+                    names = load(rows, i)
+                    new = where(names == row, -1.0, new)
+                    store(gaps, i, new)
+                    lowest = where(new == gap, lesser(names, lowest), lowest)
+                    lowest, gap = where(new > gap, names, lowest), greater(new, gap)
             else:
                 boxes = box_distances(low, high, node, node - num_leaves, pos, base + row, centre)
                 todo = (boxes < gap) | (lowest == row)
@@ -85,14 +93,14 @@ def sample_tree(
     ptr: Any,
     sample_ptr: Any,
     starts: Any,
-    parts: Any,
+    cuts: Any,
     chosen: Any,
 ) -> None:
     """A thread owns a run of whole sets. Overwrites the ``rows`` of inner nodes."""
     for i in range(len(rows)):
         gaps[i] = -1 if rows[i] == NO_ROW else np.inf
-    for part in prange(len(parts) - 1):
-        for s in range(parts[part], parts[part + 1]):
+    for part in prange(len(cuts) - 1):
+        for s in range(cuts[part], cuts[part + 1]):
             if sample_ptr[s] < sample_ptr[s + 1]:
                 start = starts[s] % (ptr[s + 1] - ptr[s])
                 samples = chosen[sample_ptr[s] : sample_ptr[s + 1]]

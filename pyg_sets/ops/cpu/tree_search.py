@@ -82,24 +82,30 @@ def _search_centres(
 ) -> None:
     dim, k = centres.shape[1], index.shape[1]
     num_leaves = len(rows) // LANES - len(child)
-    crowd = 2 * k + LANES if ball else k + k // 2 + 4
+    crowd = 2 * k + LANES // 2
     room = crowd + 3 * LANES
     scores, by_rank = np.empty(room, low.dtype), np.empty(room, low.dtype)
     hits, sorted_hits = np.empty(room, np.int32), np.empty(room, np.int32)
     ranks = np.empty(room, np.int32)
     stack = np.empty((MAX_DEPTH + 1) * LANES, np.int32)
     stack_scores = np.empty((MAX_DEPTH + 1) * LANES, low.dtype)
-    s = 0
-    for turn in range(first, last):
-        while centre_ptr[s + 1] <= turn:
-            s += 1
-        row = centre_ptr[s] + visit[turn]
-        centre = leading(centres, row)
+    # The k-th score or row of the last few centres predicts the next. A search that starts just
+    # above it sorts only once, and starts again if it finds too few.
+    s, usual, margin = 0, np.inf, 1 + 2.5 / np.sqrt(k)
+    for row in range(first, last):
+        while centre_ptr[s + 1] <= row:
+            s, usual = s + 1, np.inf
+        centre, guess = leading(centres, row), margin * usual
         # A candidate counts if it is below `sure`, or at most `bound` with a row below `cutoff`.
-        bound = splat(low, reach)
-        sure, cutoff = splat(low, 0.0) if ball else bound, splat(rows, NO_ROW)
+        bound = splat(low, reach if ball else guess)
+        sure = splat(low, 0.0) if ball else bound
+        cutoff = splat(rows, guess if ball and guess < NO_ROW else NO_ROW)
         stack[0], stack_scores[0], top, found = roots[s], 0.0, np.int64(1), np.int64(0)
-        while top or found:
+        while True:
+            if top == 0 and found < k and guess < np.inf:
+                guess, bound, cutoff = np.inf, splat(low, reach), splat(rows, NO_ROW)
+                stack[0], stack_scores[0], top, found = roots[s], 0.0, 1, 0
+                sure = sure if ball else bound
             if top == 0 or found >= crowd:
                 _sort(ball, scores, hits, found, ranks, by_rank, sorted_hits)
                 found = found if found < k else k
@@ -133,11 +139,13 @@ def _search_centres(
                 top = append(stack, top, keep, lane_numbers() + child[node - num_leaves])
                 stack[top], stack_scores[top] = child[node - num_leaves] + lane, nearest
                 top += 1
-        count[row] = found
-        base = ptr[s]
+        kth = np.inf if found < k else sorted_hits[k - 1] if ball else by_rank[k - 1]
+        usual = 0.75 * usual + 0.25 * kth if usual < 4 * kth else kth
+        count[visit[row]] = found
+        base, to = ptr[s], np.uint64(visit[row])
         spare = base + sorted_hits[0] if found else 0
         for slot in range(k):
-            index[row, slot] = base + sorted_hits[slot] if slot < found else spare
+            index[to, slot] = base + sorted_hits[slot] if slot < found else spare
 
 
 @kernel()
@@ -153,13 +161,13 @@ def search_tree(
     centre_ptr: Any,
     ball: bool,
     reach: float,
-    parts: Any,
+    cuts: Any,
     index: Any,
     count: Any,
 ) -> None:
-    """A thread owns a run of centres in the order ``visit``."""
-    for part in prange(len(parts) - 1):
-        first, last = parts[part], parts[part + 1]
+    """A thread owns a run of centres; ``visit`` has their rows in the table."""
+    for part in prange(len(cuts) - 1):
+        first, last = cuts[part], cuts[part + 1]
         _search_centres(
             low, high, rows, child, roots, centres, visit, ptr, centre_ptr, ball, reach,
             first, last, index, count,

@@ -46,7 +46,8 @@ def fps(
     sets = SetLayout.of(x, batch, size=batch_size)
     samples = sample_sizes(sets, ratio if num_samples is None else None, num_samples)
     order = canonical_order(x, sets)
-    return order[farthest_points(x.index_select(0, order), sets.grouped(), samples, random_start)]
+    chosen = farthest_points(x.index_select(0, order), sets.grouped(), samples, random_start)
+    return order.index_select(0, chosen)
 
 
 def radius(
@@ -168,7 +169,7 @@ def _coordinates(name: str, x: Tensor, cosine: bool = False) -> Tensor:
         raise TypeError(f"{name} must be a real tensor, got {getattr(x, 'dtype', type(x))}")
     if x.dim() == 0:
         raise ValueError(f"{name} must have shape [points, coordinates], got a scalar")
-    x = x.detach().unsqueeze(-1).flatten(1)
+    x = x.detach() if x.dim() == 2 else x.detach().unsqueeze(-1).flatten(1)
     x = at_least_float32(x) if x.is_floating_point() or x.is_mps else x.double()
     if x.numel():
         limit = (torch.finfo(x.dtype).max / x.size(1)) ** 0.5 / 2
@@ -232,7 +233,7 @@ def _edges(
             index, count = nearest_neighbours(pos, centres, sets, centre_sets, slots)
         else:
             index, count = ball_neighbours(pos, centres, sets, centre_sets, r, slots)
-        again = (count == slots).nonzero()[:, 0] if slots < k else names[:0]
+        again = (count == slots).nonzero()[:, 0] if slots < k else ()
         if len(again):
             count = count.index_fill(0, again, 0)
         # A table that lacks its own centre is full, so one neighbour goes in either case.

@@ -1,6 +1,7 @@
 """The searches as ``torch.library`` operators, each of which picks its device's kernels.
 
-Points are float32 or float64, and ``ptr`` comes from a checked layout.
+Points are float32 or float64, and ``ptr`` comes from a checked layout, whose largest set has
+``largest`` points.
 """
 
 from functools import cache
@@ -15,30 +16,31 @@ from pyg_sets.ops.library import operator
 
 
 @cache
-def kernels(backend: str, module: str) -> Any:
+def kernels(package: str, module: str) -> Any:
     """Imported on first use, so that importing the package loads no compiler."""
-    return import_module(f"pyg_sets.ops.{backend}.{module}")
+    return import_module(f"pyg_sets.ops.{package}.{module}")
 
 
 @cache
-def has_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and find_spec("triton") is not None
+def backend(device: torch.device) -> str | None:
+    """The package with the device's kernels, or ``None`` if its searches must hop to the CPU."""
+    if device.type == "cpu" or (device.type == "cuda" and find_spec("triton")):
+        return device.type
+    return None
 
 
 def _run(module: str, name: str, *args: Any) -> Any:
     device = args[0].device
-    args = tuple(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args)
-    if device.type == "cpu":
-        return getattr(kernels("cpu", module), name)(*args)
-    if has_triton(device):
-        return getattr(kernels("cuda", module), name)(*args)
-    result = _run(module, name, *(arg.cpu() if isinstance(arg, Tensor) else arg for arg in args))
+    dense = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args]
+    if package := backend(device):
+        return getattr(kernels(package, module), name)(*dense)
+    on_host = (arg.cpu() if isinstance(arg, Tensor) else arg for arg in dense)
+    result = getattr(kernels("cpu", module), name)(*on_host)
     return result.to(device) if isinstance(result, Tensor) else tuple(t.to(device) for t in result)
 
 
 def _in_space(pos: Tensor) -> Tensor:
     """Kernels unroll three coordinates. Added zeros change no distance."""
-    pos = pos.detach()
     return pos if pos.size(1) >= 3 else torch.nn.functional.pad(pos, (0, 3 - pos.size(1)))
 
 
@@ -47,27 +49,28 @@ def canonical_rows(pos: Tensor, features: Tensor, ptr: Tensor) -> Tensor:
     return _run("order", "canonical_order", pos, features, ptr)
 
 
-@operator(lambda pos, ptr, sample_ptr, starts, num_samples: ptr.new_empty(num_samples))
+@operator(lambda pos, ptr, sample_ptr, starts, num_samples, largest: ptr.new_empty(num_samples))
 def farthest_rows(
-    pos: Tensor, ptr: Tensor, sample_ptr: Tensor, starts: Tensor, num_samples: int
+    pos: Tensor, ptr: Tensor, sample_ptr: Tensor, starts: Tensor, num_samples: int, largest: int
 ) -> Tensor:
     """A set starts at its entry of ``starts``, modulo its size."""
-    return _run("sample", "farthest_points", _in_space(pos), ptr, sample_ptr, starts, num_samples)
+    arguments = _in_space(pos), ptr, sample_ptr, starts, num_samples, largest
+    return _run("sample", "farthest_points", *arguments)
 
 
 def _empty_table(
-    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None
+    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None, largest: int
 ) -> tuple[Tensor, Tensor]:
     return ptr.new_empty(centres.size(0), k), ptr.new_empty(centres.size(0))
 
 
 @operator(_empty_table)
 def neighbour_rows(
-    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None
+    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None, largest: int
 ) -> tuple[Tensor, Tensor]:
     """The first ``k`` rows within ``r`` of each centre or, without ``r``, the ``k`` nearest."""
     points = _in_space(pos), _in_space(centres)
-    return _run("neighbours", "neighbours", *points, ptr, centre_ptr, k, r)
+    return _run("neighbours", "neighbours", *points, ptr, centre_ptr, k, r, largest)
 
 
 def _empty_edges(

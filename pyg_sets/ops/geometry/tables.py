@@ -112,7 +112,7 @@ def farthest_points(
         starts = torch.randint(2**62, (sets.num_sets,), device=pos.device)
     else:
         starts = sets.ptr.new_zeros(sets.num_sets)
-    return farthest_rows(pos, sets.ptr, sample_sets.ptr, starts, sample_sets.num_elements)
+    return farthest_rows(pos, sets.ptr, sample_sets.ptr, starts, sample_sets.num_elements, sets.max_size)
 
 
 def ball_neighbours(
@@ -215,4 +215,4 @@ def _search(
     if pos.dtype != centres.dtype:
         pos, centres = pos.double(), centres.double()
     k = positive_integer("k", k)
-    return Neighbours(*neighbour_rows(pos, centres, sets.ptr, centre_sets.ptr, k, r))
+    return Neighbours(*neighbour_rows(pos, centres, sets.ptr, centre_sets.ptr, k, r, sets.max_size))

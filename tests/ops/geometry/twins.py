@@ -57,7 +57,7 @@ def farthest_points(pos, sets, sample_sets):
     return torch.tensor(chosen, dtype=torch.long)
 
 
-def neighbours(pos, centres, sets, centre_sets, k, r=None):
+def nearest_neighbours(pos, centres, sets, centre_sets, k, r=None):
     index, count = np.zeros((len(centres), k), np.int64), np.zeros(len(centres), np.int64)
     points = pos.numpy()
     for (start, stop), span in zip(spans(sets), spans(centre_sets), strict=True):
@@ -72,6 +72,10 @@ def neighbours(pos, centres, sets, centre_sets, k, r=None):
                 index[centre] = start + rows[0]
                 index[centre, : len(rows)] = start + rows
     return torch.from_numpy(index), torch.from_numpy(count)
+
+
+def ball_neighbours(pos, centres, sets, centre_sets, r, k):
+    return nearest_neighbours(pos, centres, sets, centre_sets, k, r)
 
 
 KINDS = ["random", "grid", "identical", "outliers", "broken", "strided"]
