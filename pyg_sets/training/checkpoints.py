@@ -5,6 +5,8 @@ import pickle
 import signal
 import threading
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,21 @@ _MAY_CHANGE = ("lr",)
 
 class Interrupted(Exception):
     """A signal stopped the run between two steps. Lightning would exit on a KeyboardInterrupt."""
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Ctrl-C inside a ``Trainer`` leaves as a KeyboardInterrupt, and does not end the program."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except Interrupted:
+        raise KeyboardInterrupt from None
+    except SystemExit as error:
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, handler)  # Lightning ignores Ctrl-C from then on.
+        raise KeyboardInterrupt from None
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
@@ -104,6 +121,8 @@ class Checkpoints(Checkpoint):
             # Lightning puts the earlier handlers back when it ends.
             signal.signal(signal.SIGINT, self._stop_soon)
             signal.signal(signal.SIGTERM, self._stop_soon)
+            if hasattr(signal, "SIGCONT"):  # Time spent under Ctrl-Z is no training time.
+                signal.signal(signal.SIGCONT, self._schedule.skip_pause)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         if self._schedule.step % self._schedule.steps_per_epoch and not trainer.should_stop:

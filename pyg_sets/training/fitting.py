@@ -22,17 +22,17 @@ from pyg_sets.models import HierarchicalModel, SetModel
 from pyg_sets.training.batches import BatchPlan, fetch, layout_of
 from pyg_sets.training.checkpoints import (
     Checkpoints,
-    Interrupted,
     SafeCheckpointIO,
     check_same_run,
     identify,
+    interruptible,
     saved_run,
 )
 from pyg_sets.training.devices import is_first_process, pick_device, placement
 from pyg_sets.training.losses import task_loss
 from pyg_sets.training.module import Loss, SetTraining
 from pyg_sets.training.recipe import Recipe, make_optimizer
-from pyg_sets.training.schedule import ProgressBar, Schedule
+from pyg_sets.training.schedule import NormWarmUp, ProgressBar, Schedule
 from pyg_sets.transforms import Augment
 
 _FEWEST_POINTS = 256
@@ -133,10 +133,12 @@ def fit(
     loss = partial(task_loss, label_smoothing=recipe.label_smoothing) if loss is None else loss
     val = None if val is None or len(val) == 0 else val
     module = SetTraining(model, plan, val, schedule, optimizer, loss, transform, workers)
+    warm_up = NormWarmUp(model, schedule)
     options |= {
         "max_epochs": recipe.epochs or -1,
         "callbacks": [
             schedule,
+            warm_up,
             module.watch,
             *callbacks,
             *([ProgressBar(schedule)] if progress else []),
@@ -155,14 +157,15 @@ def fit(
     home = next(model.parameters()).device
     cards = range(torch.cuda.device_count()) if device.type == "cuda" else ()
     try:
-        with _quiet_lightning(), torch.random.fork_rng(devices=cards):
+        with interruptible(), _quiet_lightning(), torch.random.fork_rng(devices=cards):
             Trainer(**options).fit(module.train(), ckpt_path=saved and path, weights_only=True)  # type: ignore[arg-type]
-    except Interrupted:
-        raise KeyboardInterrupt from None
     finally:
         schedule.scale_lr(1)
+        warm_up.restore()
         model.zero_grad()
         model.to(home).eval()
+    if schedule.signalled and plan.processes == 1:  # After the last step.
+        raise KeyboardInterrupt
     return FitResult(schedule.history, replace(recipe, seed=schedule.seed), optimizer)
 
 

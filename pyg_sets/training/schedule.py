@@ -2,13 +2,14 @@
 
 import math
 import sys
-import time
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.nn import BatchNorm1d, Module
 from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
@@ -17,6 +18,7 @@ from pyg_sets.training.recipe import Recipe, lr_factor
 
 # Reading a loss waits for the device, so on a GPU losses are read in groups, between steps.
 _STEPS_BETWEEN_READS = 50
+_NORM_STEPS = 10
 
 
 class Schedule(Callback):
@@ -57,6 +59,10 @@ class Schedule(Callback):
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
             group["lr"] = peak * factor
 
+    def skip_pause(self, *_: Any) -> None:
+        """Do not charge the time since the last step."""
+        self._tick = None
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.seed = trainer.strategy.broadcast(self.seed)
 
@@ -71,7 +77,7 @@ class Schedule(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
         self.step += 1
         # The clock starts after the first step, which compiles kernels.
-        now = time.monotonic()
+        now = monotonic()
         self.seconds += now - (self._tick or now)
         self._tick = now
         self.stopping = self.signalled
@@ -88,6 +94,33 @@ class Schedule(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name in self.state_dict():
             setattr(self, name, state_dict[name])
+
+
+class NormWarmUp(Callback):
+    """Makes a new batch norm's running statistics the plain mean of its first batches.
+
+    Their starting values would otherwise linger, and a run of a few dozen steps would score as if
+    it had learnt nothing.
+    """
+
+    def __init__(self, model: Module, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._momenta = {
+            norm: norm.momentum
+            for norm in model.modules()
+            if isinstance(norm, BatchNorm1d) and norm.momentum and norm.track_running_stats
+        }
+
+    def on_train_batch_start(self, *_: Any) -> None:  # type: ignore[override]
+        if self._schedule.step <= _NORM_STEPS:
+            for norm, momentum in self._momenta.items():
+                seen = int(norm.num_batches_tracked)  # type: ignore[arg-type]
+                warm = self._schedule.step == _NORM_STEPS
+                norm.momentum = momentum if warm else max(momentum, 1 / (seen + 1))
+
+    def restore(self) -> None:
+        for norm, momentum in self._momenta.items():
+            norm.momentum = momentum
 
 
 class LossWatch(Callback):

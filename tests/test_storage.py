@@ -1,0 +1,132 @@
+import json
+
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+
+import pyg_sets
+from pyg_sets import storage
+from pyg_sets.data import from_list
+from tests.training.samples import assert_same_weights, small_model
+
+
+@pytest.fixture
+def path(tmp_path):
+    pyg_sets.save(small_model(), tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+def rewrite(path, change):
+    """Edit the header as a deliberate writer would, checksum included."""
+    weights = safetensors.torch.load(path.read_bytes())
+    with safetensors.safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["pyg_sets"])
+    change(header)
+    header["checksum"] = storage._checksum(header, weights)
+    path.write_bytes(safetensors.torch.save(weights, {"pyg_sets": json.dumps(header)}))
+
+
+@pytest.mark.parametrize("name", pyg_sets.list_models())
+def test_every_model_comes_back_the_same(name, tmp_path):
+    data = from_list([torch.randn(40, 3), torch.randn(30, 3)], key="pos")
+    model = pyg_sets.create_model(name, 3, 4)
+    model.metadata = {"classes": ["é", "=1+1"], "scale": 0.1}
+    pyg_sets.save(model, tmp_path / "m")
+    loaded = pyg_sets.load(tmp_path / "m")
+    assert type(loaded) is type(model) and not loaded.training
+    assert (loaded.config, loaded.metadata) == (model.config, model.metadata)
+    assert all(parameter.requires_grad for parameter in loaded.parameters())
+    assert torch.equal(loaded(data), model.eval()(data))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_dtype_is_kept(dtype, path):
+    model = small_model().to(dtype)
+    pyg_sets.save(model, path)
+    assert_same_weights(pyg_sets.load(path), model)
+
+
+def test_a_run_folder_loads_and_the_random_state_is_untouched(path):
+    expected, state = small_model(), torch.get_rng_state()
+    assert_same_weights(pyg_sets.load(path.parent), expected)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_compiled_model_saves_as_itself(path):
+    model = small_model(5)
+    pyg_sets.save(torch.compile(model, backend="eager"), path)
+    assert_same_weights(pyg_sets.load(path), model)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:100],
+        lambda content: content[:-1],
+        lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:],
+        lambda content: content.replace(b"0.3", b"0.4"),
+        lambda content: content.replace(b"checksum", b"chocksum"),
+        lambda content: b"\xff" * 8 + content[8:],
+    ],
+)
+def test_damage_is_named(damage, path):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
+        pyg_sets.load(path)
+
+
+def test_a_pickle_is_not_run(path, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    torch.save(Touch(), path)
+    with pytest.raises(ValueError, match="not a model file"):
+        pyg_sets.load(path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda h: h.update(format_version=2), "format version 2.*upgrade"),
+        (lambda h: h["config"].update(name="later"), "unknown model 'later'"),
+        (lambda h: h["config"].update(out_channels=10**12), "gives.*1000000000000"),
+    ],
+)
+def test_headers_that_cannot_be_followed(change, message, path):
+    rewrite(path, change)
+    with pytest.raises(ValueError, match=message):
+        pyg_sets.load(path)
+
+
+def test_missing_and_foreign_files(path, tmp_path):
+    with pytest.raises(FileNotFoundError, match="no model file"):
+        pyg_sets.load(tmp_path / "absent")
+    safetensors.torch.save_file({"weight": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match="did not write it"):
+        pyg_sets.load(path)
+
+
+def test_what_could_not_be_loaded_is_not_saved(path):
+    before, model = path.read_bytes(), small_model()
+    model.extra = torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match=r"could not be loaded again: extra\.bias"):
+        pyg_sets.save(model, path)
+    model.metadata["set"] = {1}
+    with pytest.raises(TypeError, match="plain JSON"):
+        pyg_sets.save(model, path)
+    with pytest.raises(TypeError, match="got Linear"):
+        pyg_sets.save(model.extra, path)
+    assert path.read_bytes() == before
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(path):
+    before = path.read_bytes()
+    with pytest.raises(OSError, match="full"), storage.atomic_write(path) as temporary:
+        temporary.write_bytes(b"half")
+        raise OSError("the disk is full")
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
