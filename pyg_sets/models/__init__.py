@@ -12,14 +12,17 @@ from pyg_sets.models.registry import create_model, list_models, model_class, reg
 from pyg_sets.models.relation import RelationNetwork
 from pyg_sets.models.set_transformer import SetTransformer
 from pyg_sets.models.simple import Simple
+from pyg_sets.models.statistician import Elbo, NeuralStatistician
 
 __all__ = [
     "AttentionMIL",
     "ContextNetwork",
     "DeepSets",
+    "Elbo",
     "Encoding",
     "HierarchicalModel",
     "InputSite",
+    "NeuralStatistician",
     "Partition",
     "PointNeXt",
     "PointNet",
