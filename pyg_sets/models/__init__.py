@@ -5,6 +5,7 @@ from pyg_sets.models.base import Encoding, InputSite, SetModel
 from pyg_sets.models.context import ContextNetwork
 from pyg_sets.models.deep_sets import DeepSets
 from pyg_sets.models.hierarchy import HierarchicalModel, Partition
+from pyg_sets.models.matching import MatchingNetwork
 from pyg_sets.models.pointnet import PointNet, PointNetVanilla
 from pyg_sets.models.pointnet2 import PointNet2
 from pyg_sets.models.pointnext import PointNeXt
@@ -22,6 +23,7 @@ __all__ = [
     "Encoding",
     "HierarchicalModel",
     "InputSite",
+    "MatchingNetwork",
     "NeuralStatistician",
     "Partition",
     "PointNeXt",
