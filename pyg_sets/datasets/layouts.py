@@ -151,7 +151,7 @@ def _require(items: list[Item], key: str, problem: str) -> None:
 def _label_from_table(
     files: Files, tables: list[str], items: list[Item], reading: Reading, notes: list[str]
 ) -> dict[str, Any]:
-    from pyg_sets.datasets.tables import file_labels
+    from pyg_sets.datasets.table_labels import file_labels
 
     if len(tables) > 1:
         raise ValueError(f"has several tables of labels, {listed(tables)}: keep one")

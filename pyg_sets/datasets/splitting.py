@@ -26,6 +26,7 @@ class Splitter:
                 f"{stratum}/{name.rpartition('/')[2].rpartition('.')[0]}"
                 for stratum, name in zip(self.strata, self.keys, strict=True)
             ]
+        self.keys = [fold(key) if files else key for key in self.keys]
 
     def as_new(self) -> np.ndarray:
         """Each set's split in data that no model has seen."""
@@ -82,7 +83,7 @@ class Splitter:
 
 
 def _hash(salt: object, key: str) -> str:
-    return hashlib.sha256(f"{salt} {fold(key)}".encode(errors="backslashreplace")).hexdigest()[:12]
+    return hashlib.sha256(f"{salt} {key}".encode(errors="backslashreplace")).hexdigest()[:12]
 
 
 def _contents(encoder: Encoder, i: int) -> str:

@@ -115,6 +115,23 @@ def test_no_header(write):
         opened(path)
 
 
+def test_a_header_of_mostly_numbers(write):
+    rows = "1,0,0.1,0.2,0.3\n2,1,0.2,0.3,0.5\n"
+    columns = {"set_column": 1, "label_column": 2}
+    data = opened(write("t.csv", "bag,label,400,410,420\n" + rows), **columns)
+    assert data.schema.feature_names == ("400", "410", "420")
+    path = write("u.csv", "bag,9,400,410,420\n" + rows)
+    with pytest.raises(ValueError, match="--header or --no-header"):
+        opened(path, **columns)
+    assert [len(opened(path, header=h, **columns).train) for h in (True, False)] == [2, 3]
+
+
+def test_numeric_class_names_stay_as_written(write):
+    labels = ["007", "7", "7.0", "1.10", "1.1", "7.000e+00"]
+    path = write("t.csv", "bag,label,v\n" + "".join(f"{i},{c},1\n" for i, c in enumerate(labels)))
+    assert opened(path, task="classification").schema.class_names == ("007", "7", "1.1", "1.10")
+
+
 def table(num_sets=20):
     random = np.random.default_rng(0)
     bags = random.permutation(np.arange(num_sets).repeat(3))
@@ -238,6 +255,8 @@ def test_sets_without_a_label_can_be_skipped(write):
         (CLEAN.replace("bag", "id"), "has no column 'bag': its columns are 'id'"),
         (CLEAN.replace("red", "rosé").encode("cp1252"), r"not UTF-8 text \(line 2\)"),
         ('bag,label,size\n1,a,"1,234"\n2,b,7\n', "line 2 has '1,234' .* decimals or thousands"),
+        ("bag,label,size\n1,a,5 kg\n2,b,6 kg\n", "line 2 has '5 kg' in column 'size'"),
+        ("bag,label,size\n1,1.5,1\n2,2.5,1\n3,oops,1\n", "line 4 has 'oops' in column 'label'"),
         ("bag,label,size\n", "has no rows"),
         ("", "has no rows"),
     ],

@@ -72,7 +72,7 @@ class Sheet:
         if isinstance(dtype, pd.CategoricalDtype):
             return True
         codes, words = self.codes(name)
-        votes = [0 if w.lower() in MISSING else -1 if is_number(w) else 1 for w in words]
+        votes = [0 if w.lower() in MISSING else -1 if _is_amount(w) else 1 for w in words]
         return bool(np.array([*votes, 0])[codes].sum() > 0)
 
     def numbers(self, name: str) -> np.ndarray:
@@ -109,6 +109,11 @@ class Sheet:
         return np.array([*words, ""], object)[codes]
 
 
+def _is_amount(word: str) -> bool:
+    """A number, perhaps with a unit. It is not read with one, but it is no category either."""
+    return is_number(word) or bool(re.fullmatch(r"-?[\d.,]+ [^\d\s]{1,4}", word))
+
+
 def _tidy(text: str) -> str:
     """``text`` without differences that cannot be seen."""
     return unicodedata.normalize("NFC", text).strip().strip("\u200b\ufeff")
@@ -141,6 +146,12 @@ def parse_sheet(
     titles, rows = rows[:start], rows[start:]
     if header is None:
         header = found or _is_header([cells for _, cells in rows])
+    if header is None and unnamed:
+        raise ValueError(
+            f"line {rows[0][0]} has one word above a column of numbers: correct it, or say whether "
+            "it is a header with --header or --no-header (header=)"
+        )
+    header = bool(header)
     if len(rows) <= header:
         raise ValueError("has no rows")
     if header:
@@ -236,7 +247,7 @@ def _start(rows: list[Row], width: int, expected: str | None) -> tuple[int, bool
     return 0, False
 
 
-def _is_header(rows: list[list[str]]) -> bool:
+def _is_header(rows: list[list[str]]) -> bool | None:
     """Whether the first row has words where the others have numbers, or only unrepeated words."""
     if len(rows) < 2:
         return bool(rows) and all(map(_is_word, filter(str.strip, rows[0])))
@@ -253,8 +264,10 @@ def _is_header(rows: list[list[str]]) -> bool:
         for cell, column in pairs[: 10 * _SAMPLE_COLUMNS]
         if 2 * sum(map(is_number, column[:10])) > sum(map(bool, column[:10]))
     ]
-    if over_numbers:  # One damaged cell in a row of numbers does not make it a header.
-        return 2 * sum(over_numbers) >= len(over_numbers)
+    if sum(over_numbers) == 1 and len(over_numbers) > 2:
+        return None  # It may as well be a damaged cell.
+    if over_numbers:
+        return any(over_numbers)
     return all(_is_word(cell) and cell not in column for cell, column in pairs)
 
 
