@@ -76,6 +76,8 @@ class Relation(MessagePassing):
         ``condition`` is :math:`c`, one row per set. With ``edge_index`` the pairs are its edges,
         from :math:`j` to :math:`i`; without, no edge list is built.
         """
+        if isinstance(batch, Tensor) and batch.dim() == 2:
+            raise ValueError(f"batch has shape {list(batch.shape)}: pass edges as edge_index=...")
         sets = layout_with(condition, x, batch, ptr, size)
         own, other = self._sides(x, sets, condition)
         if edge_index is None:
@@ -89,7 +91,7 @@ class Relation(MessagePassing):
         if edge_index is not None or not self.self_pairs:  # A NaN may be in no pair.
             taint = (own.detach() * 0).sum(1, keepdim=True)
             out = out + (ops.pool(taint, sets, "sum") if self.level == "set" else taint)
-        return out if torch.is_autocast_enabled(x.device.type) else out.to(x.dtype)
+        return out.to(x.dtype) if self._layers else out
 
     def message(self, own_i: Tensor, other_j: Tensor) -> Tensor:
         if not self._layers:
@@ -144,8 +146,7 @@ class Relation(MessagePassing):
     def _on_graph(
         self, own: Tensor, other: Tensor, sets: SetLayout, edge_index: Tensor
     ) -> tuple[Tensor, Tensor]:
-        if edge_index.dim() != 2 or len(edge_index) != 2:
-            raise ValueError(f"edge_index must be [2, edges], got {list(edge_index.shape)}")
+        _check_edges(edge_index, len(own))
         if not self.self_pairs:
             edge_index = edge_index[:, edge_index[0] != edge_index[1]]
         target = edge_index[1]
@@ -183,8 +184,16 @@ class Relation(MessagePassing):
             if part.training and list(part.buffers(recurse=False)):
                 return None
         sized = [p for p in self.pair_nn.parameters() if not nn.parameter.is_lazy(p) and p.dim()]
-        return max([own.size(1), *(parameter.size(0) for parameter in sized)])
+        return max([own.size(1), *(max(parameter.shape) for parameter in sized)])
 
     def __repr__(self) -> str:
         options = f"reduce={self.reduce!r}, level={self.level!r}, self_pairs={self.self_pairs}"
         return f"Relation({self.pair_nn}, {options})"
+
+
+def _check_edges(edge_index: Tensor, rows: int) -> None:
+    if edge_index.dim() != 2 or len(edge_index) != 2:
+        raise ValueError(f"edge_index must be [2, edges], got {list(edge_index.shape)}")
+    low, high = map(int, edge_index.aminmax()) if edge_index.numel() else (0, -1)
+    if low < 0 or high >= rows:
+        raise ValueError(f"edge_index must lie between 0 and {rows - 1}, got {low} to {high}")

@@ -220,7 +220,7 @@ class StageNetwork(nn.Module):
     def _last_inputs(
         self, x: Tensor, sets: SetLayout, condition: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Run all stages but the last. Elements are made and kept only for a stage that reads them."""
+        """Run all stages but the last. Elements are made and kept only for later readers."""
         elements, context = {0: x}, condition
         for number, source in enumerate(self.sources[:-1], start=1):
             stage, wanted = self._stage(number - 1), self.sources[number:]
