@@ -18,8 +18,6 @@ Arrays = dict[str, np.ndarray]
 Sizes = int | tuple[int, int]
 Transform = Callable[[Data], Data] | None
 
-MAX_TASK_ELEMENTS = 10 * MAX_ELEMENTS
-
 
 class GeneratedTask(Dataset):
     """Random sets, all drawn at once and kept in memory. A subclass defines :meth:`draw`.
@@ -55,9 +53,9 @@ class GeneratedTask(Dataset):
         check_count("num_sets", num_sets, 1)
         check_count("the smallest size", low, self.smallest_set)
         check_count("the largest size", high, low)
-        if int(num_sets) * int(high) > MAX_TASK_ELEMENTS:
+        if int(num_sets) * int(high) > MAX_ELEMENTS:
             raise ValueError(
-                f"a task holds at most {MAX_TASK_ELEMENTS:,} elements, got {num_sets:,} sets of up "
+                f"a task holds at most {MAX_ELEMENTS:,} elements, got {num_sets:,} sets of up "
                 f"to {high:,}: draw several smaller ones with different seeds"
             )
         self.seed = int(torch.randint(2**31, ())) if seed is None else seed

@@ -75,9 +75,10 @@ def mixture_log_likelihood(
     """
     shape = (*logits.shape, *pos.shape[1:])
     if pos.dim() != 2 or logits.dim() != 2 or means.shape != shape or stds.shape != shape:
+        found = [list(tensor.shape) for tensor in (pos, logits, means, stds)]
         raise ValueError(
             "expected pos [points, channels], logits [sets, components], and means and stds "
-            f"[sets, components, channels], got {[list(t.shape) for t in (pos, logits, means, stds)]}"
+            f"[sets, components, channels], got {found}"
         )
     sets = SetLayout.of(pos, batch, ptr, len(logits))
     logits, means, stds = map(at_least_float32, (logits, means, stds))

@@ -15,7 +15,7 @@ class Outlines(GeneratedTask):
     that is log-uniform within ``scale``, and ``noise`` is the points' deviation as a share of that.
 
     >>> Outlines(100, sizes=20).batch([0, 1])
-    DataBatch(pos=[40, 2], y=[2], batch=[40], ptr=[3])
+    DataBatch(y=[2], pos=[40, 2], batch=[40], ptr=[3])
     """
 
     class_names = ("circle", "square", "triangle")
