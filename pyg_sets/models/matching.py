@@ -114,7 +114,9 @@ class MatchingNetwork(nn.Module):
 def _one_hot(labels: Tensor | None, rows: int, num_classes: int | None) -> Tensor:
     if not isinstance(labels, Tensor) or labels.shape != (rows,) or labels.is_floating_point():
         found = f"{labels.dtype} {list(labels.shape)}" if isinstance(labels, Tensor) else labels
-        raise ValueError(f"support.y needs an integer class id for each of {rows} rows, got {found}")
+        raise ValueError(
+            f"support.y needs an integer class id for each of {rows} rows, got {found}"
+        )
     low, high = torch.stack(labels.long().aminmax()).tolist() if rows else (0, 0)
     num_classes = high + 1 if num_classes is None else num_classes
     if low < 0 or high >= num_classes:
