@@ -21,7 +21,13 @@ FEW_CENTRES = 256
 
 
 def neighbours(
-    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None, largest: int
+    pos: Tensor,
+    centres: Tensor,
+    ptr: Tensor,
+    centre_ptr: Tensor,
+    k: int,
+    r: float | None,
+    largest: int,
 ) -> tuple[Tensor, Tensor]:
     """The first ``k`` rows within ``r`` of each centre or, without ``r``, the ``k`` nearest."""
     bounds, centre_bounds, total = ptr.numpy(), centre_ptr.numpy(), centres.size(0)
@@ -43,7 +49,9 @@ def neighbours(
     reach = squared if r is None else np.nextafter(squared, number(-1))
     work = total * (k + 10) * 40
     cuts = buffers.even_cuts(total, buffers.shares(work))
-    search_tree(*tree, *visits, bounds, centre_bounds, r is not None, reach, cuts, *table, work=work)
+    search_tree(
+        *tree, *visits, bounds, centre_bounds, r is not None, reach, cuts, *table, work=work
+    )
     return table
 
 

@@ -37,7 +37,8 @@ def canonical_order(pos: Tensor, features: Tensor, ptr: Tensor) -> Tensor:
     order, work = buffers.empty((pos.size(0),), torch.int64), 30 * pos.size(0)
     bounds = ptr.numpy()
     cuts = buffers.segment_cuts(bounds, buffers.shares(work))
-    _order(pos, features, axis_weights(pos.size(1)), bounds, cuts, order, work=work)
+    memory = sort_memory(pos.size(0))
+    _order(pos, features, axis_weights(pos.size(1)), bounds, cuts, *memory, order, work=work)
     return order
 
 
@@ -47,15 +48,23 @@ def clip(key: float) -> float:
     return key if key > -KEY_LIMIT else -KEY_LIMIT
 
 
-@helper
-def sort_space(size: int) -> Any:
-    """What :func:`distribute` needs for up to ``size`` keys."""
-    spare_keys, spare_rows = np.empty(size, np.float64), np.empty(size, np.int32)
-    return spare_keys, spare_rows, np.empty(_MAX_BINS, np.int32), np.empty(size + 2, np.int32)
+def sort_memory(total: int) -> tuple[np.ndarray, np.ndarray]:
+    """Room to sort ``total`` rows. NumPy's large arrays fill several times faster than Numba's."""
+    return np.empty((2, total), np.float64), np.empty((2, total), np.int32)
 
 
 @helper
-def distribute(keys: Any, rows: Any, start: int, stop: int, slack: int, fineness: int, space: Any) -> None:
+def sort_space(all_keys: Any, all_rows: Any, start: int, stop: int) -> Any:
+    """One thread's share of :func:`sort_memory`: keys, rows and the rest for :func:`distribute`."""
+    ends, stack = np.empty(_MAX_BINS, np.int32), np.empty(stop - start + 2, np.int32)
+    spares = all_keys[1, start:stop], all_rows[1, start:stop], ends, stack
+    return all_keys[0, start:stop], all_rows[0, start:stop], spares
+
+
+@helper
+def distribute(
+    keys: Any, rows: Any, start: int, stop: int, slack: int, fineness: int, space: Any
+) -> None:
     """Sort ``keys[start:stop]`` and ``rows`` stably, to within ``slack`` places.
 
     Keys are dealt into bins by value, ``fineness`` bins to ``slack`` keys. Crowded bins are dealt
@@ -113,14 +122,19 @@ def _shuffle(rank: int, size: int, bits: int) -> int:
 
 @helper
 def _order_sets(
-    pos: Any, features: Any, weights: Any, ptr: Any, first: int, last: int, order: Any
+    pos: Any,
+    features: Any,
+    weights: Any,
+    ptr: Any,
+    first: int,
+    last: int,
+    all_keys: Any,
+    all_rows: Any,
+    order: Any,
 ) -> None:
-    dim, largest = pos.shape[1], 0
-    for s in range(first, last):
-        largest = ptr[s + 1] - ptr[s] if ptr[s + 1] - ptr[s] > largest else largest
-    keys, rows = np.empty(largest, np.float64), np.empty(largest, np.int32)
-    runs = np.empty(2 * largest + 3, np.int32)
-    space = sort_space(largest)
+    dim = pos.shape[1]
+    keys, rows, space = sort_space(all_keys, all_rows, ptr[first], ptr[last])
+    runs = np.empty(2 * len(rows) + 3, np.int32)
     for s in range(first, last):
         base, size = ptr[s], ptr[s + 1] - ptr[s]
         for i in range(size):
@@ -163,7 +177,9 @@ def _order_sets(
 
 
 @kernel()
-def _order(pos: Any, features: Any, weights: Any, ptr: Any, cuts: Any, order: Any) -> None:
+def _order(
+    pos: Any, features: Any, weights: Any, ptr: Any, cuts: Any, keys: Any, rows: Any, order: Any
+) -> None:
     """A thread owns a run of whole sets."""
     for part in prange(len(cuts) - 1):
-        _order_sets(pos, features, weights, ptr, cuts[part], cuts[part + 1], order)
+        _order_sets(pos, features, weights, ptr, cuts[part], cuts[part + 1], keys, rows, order)

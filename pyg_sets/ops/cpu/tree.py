@@ -13,7 +13,7 @@ from torch import Tensor
 from pyg_sets.ops.cpu import buffers
 from pyg_sets.ops.cpu.jit import kernel
 from pyg_sets.ops.cpu.lanes import LANES, greater, greatest, least, lesser, load
-from pyg_sets.ops.cpu.order import clip, distribute, sort_space
+from pyg_sets.ops.cpu.order import clip, distribute, sort_memory, sort_space
 from pyg_sets.ops.cpu.tiles import fill_tiles, helper, inlined
 
 NO_ROW = 2**31 - 1
@@ -68,7 +68,7 @@ def build_tree(pos: Tensor, ptr: np.ndarray, largest: int, grain: int = LANES) -
 
 def arrange(pos: Tensor, ptr: np.ndarray, largest: int, grain: int) -> tuple[Tensor, Tensor]:
     """Points and their rows, moved so that each aligned run of 4ⁱ × ``grain`` is compact."""
-    rows = torch.arange(pos.size(0), dtype=torch.int64, device="cpu")
+    rows = torch.from_numpy(np.arange(pos.size(0), dtype=np.int64))
     if largest > _PIECE:
         # Pieces fit the cache and can be shared among threads.
         pos, rows = _rearrange(pos, rows, ptr, _PIECE)
@@ -81,7 +81,8 @@ def arrange(pos: Tensor, ptr: np.ndarray, largest: int, grain: int) -> tuple[Ten
 def _rearrange(pos: Tensor, rows: Tensor, ptr: np.ndarray, grain: int) -> tuple[Tensor, Tensor]:
     moved = buffers.empty(pos.shape, pos.dtype), buffers.empty(rows.shape, rows.dtype)
     work = 30 * pos.size(0)
-    _split(pos, rows, ptr, grain, buffers.segment_cuts(ptr, buffers.shares(work)), *moved, work=work)
+    cuts = buffers.segment_cuts(ptr, buffers.shares(work))
+    _split(pos, rows, ptr, grain, cuts, *sort_memory(pos.size(0)), *moved, work=work)
     return moved
 
 
@@ -110,12 +111,19 @@ def _outside(low: Any, high: Any, at: Any) -> Any:
 
 
 @helper
-def _split_sets(pos: Any, names: Any, ptr: Any, grain: int, first: int, last: int, new_pos: Any, new_names: Any) -> None:
-    largest = 0
-    for s in range(first, last):
-        largest = ptr[s + 1] - ptr[s] if ptr[s + 1] - ptr[s] > largest else largest
-    keys, rows = np.empty(largest, np.float64), np.empty(largest, np.int32)
-    space = sort_space(largest)
+def _split_sets(
+    pos: Any,
+    names: Any,
+    ptr: Any,
+    grain: int,
+    first: int,
+    last: int,
+    all_keys: Any,
+    all_rows: Any,
+    new_pos: Any,
+    new_names: Any,
+) -> None:
+    keys, rows, space = sort_space(all_keys, all_rows, ptr[first], ptr[last])
     stack = np.empty(4 * MAX_DEPTH * LANES, np.int32)
     for s in range(first, last):
         base, size = ptr[s], ptr[s + 1] - ptr[s]
@@ -157,10 +165,22 @@ def _split_sets(pos: Any, names: Any, ptr: Any, grain: int, first: int, last: in
 
 
 @kernel()
-def _split(pos: Any, names: Any, ptr: Any, grain: int, cuts: Any, new_pos: Any, new_names: Any) -> None:
+def _split(
+    pos: Any,
+    names: Any,
+    ptr: Any,
+    grain: int,
+    cuts: Any,
+    keys: Any,
+    rows: Any,
+    new_pos: Any,
+    new_names: Any,
+) -> None:
     """A thread owns a run of whole sets."""
     for part in prange(len(cuts) - 1):
-        _split_sets(pos, names, ptr, grain, cuts[part], cuts[part + 1], new_pos, new_names)
+        _split_sets(
+            pos, names, ptr, grain, cuts[part], cuts[part + 1], keys, rows, new_pos, new_names
+        )
 
 
 @helper

@@ -63,7 +63,9 @@ def _below(score: tl.tensor, row: tl.tensor, other_score: tl.tensor, other_row: 
 
 
 @triton.jit
-def _scores(squared: tl.tensor, rows: tl.tensor, valid: tl.tensor, reach: tl.tensor, BALL: tl.constexpr) -> Any:
+def _scores(
+    squared: tl.tensor, rows: tl.tensor, valid: tl.tensor, reach: tl.tensor, BALL: tl.constexpr
+) -> Any:
     """Pairs of score and row. What does not count is (INF, NO_ROW), which is below nothing."""
     if BALL:
         valid &= squared < reach
@@ -92,9 +94,14 @@ def _offer(scores: tl.tensor, rows: tl.tensor, kept: tl.tuple, floor: tl.tuple) 
 
 @triton.jit
 def _box_scores(
-    boxes: tl.tuple, numbers: tl.tensor, valid: tl.tensor, centre: tl.tensor, reach: tl.tensor, BALL: tl.constexpr,
+    boxes: tl.tuple,
+    numbers: tl.tensor,
+    valid: tl.tensor,
+    centre: tl.tensor,
+    reach: tl.tensor,
+    BALL: tl.constexpr,
     DIM: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> Any:
     """For each box, a pair that is at most those of the points inside."""
     squared = box_distances(boxes[0], boxes[1], numbers, valid, centre, DIM)
     return _scores(squared, tl.load(boxes[2] + numbers, valid, NO_ROW), valid, reach, BALL)
@@ -152,9 +159,16 @@ def _walk_boxes(
 
 @triton.jit
 def _scan_ball(
-    points: tl.tensor, start: tl.tensor, stop: tl.tensor, centre: tl.tensor, reach: tl.tensor, k: tl.tensor, out: tl.tensor,
-    DIM: tl.constexpr, TILE: tl.constexpr,
-) -> Any:  # fmt: skip
+    points: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    centre: tl.tensor,
+    reach: tl.tensor,
+    k: tl.tensor,
+    out: tl.tensor,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> Any:
     """Write the first ``k`` rows in the ball. Returns how many, and the first in its set."""
     found, head, first = 0, tl.full([], NO_ROW, tl.int32), start
     while (first < stop) & (found < k):
@@ -216,7 +230,10 @@ def _search(
             kept_rows = tl.where(wanted, NO_ROW, -1)
             kept = kept_scores, kept_rows, tl.max(kept_scores), tl.max(kept_rows)
             if boxed != 0:
-                tiles, groups = (tile_low, tile_high, tile_rows), (group_low, group_high, group_rows)
+                tiles, groups = (
+                    (tile_low, tile_high, tile_rows),
+                    (group_low, group_high, group_rows),
+                )
                 kept = _walk_boxes(
                     points, rows, tiles, groups, start, stop, centre, reach, kept, (score, row),
                     BALL, DIM, TILE,

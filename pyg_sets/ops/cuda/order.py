@@ -36,7 +36,9 @@ def _clip(values: Tensor) -> Tensor:
 
 
 @triton.jit
-def _compare(columns: tl.tensor, width: tl.tensor, mine: tl.tensor, theirs: tl.tensor, open_: tl.tensor) -> Any:
+def _compare(
+    columns: tl.tensor, width: tl.tensor, mine: tl.tensor, theirs: tl.tensor, open_: tl.tensor
+) -> Any:
     """-1, 0 or 1 as the row ``mine`` sorts before, with or after ``theirs``."""
     sign = tl.zeros(mine.shape, tl.int32)
     column = width * 0

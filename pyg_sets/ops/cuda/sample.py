@@ -89,9 +89,15 @@ def _scan(
 
 @triton.jit
 def _update_tile(
-    points: tl.tensor, rows: tl.tensor, gaps: tl.tensor, places: tl.tensor, valid: tl.tensor, centre: tl.tensor, row: tl.tensor,
+    points: tl.tensor,
+    rows: tl.tensor,
+    gaps: tl.tensor,
+    places: tl.tensor,
+    valid: tl.tensor,
+    centre: tl.tensor,
+    row: tl.tensor,
     DIM: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> Any:
     names = tl.load(rows + places, valid, NO_ROW)
     gap = tl.load(gaps + places, valid, -1.0)
     gap = tl.minimum(gap, distances(points, places, valid, centre, DIM))

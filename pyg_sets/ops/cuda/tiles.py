@@ -70,7 +70,9 @@ def along_curve(pos: Tensor, ptr: Tensor) -> Boxes:
 
 
 @triton.jit
-def distances(pos: tl.tensor, rows: tl.tensor, valid: tl.tensor, centre: tl.tensor, DIM: tl.constexpr) -> Any:
+def distances(
+    pos: tl.tensor, rows: tl.tensor, valid: tl.tensor, centre: tl.tensor, DIM: tl.constexpr
+) -> Any:
     """Squared distances from the point at ``centre`` to ``rows`` (int64). NaN becomes infinite."""
     total = tl.zeros(rows.shape, pos.dtype.element_ty)
     for axis in range(DIM):
@@ -81,7 +83,12 @@ def distances(pos: tl.tensor, rows: tl.tensor, valid: tl.tensor, centre: tl.tens
 
 @triton.jit
 def box_distances(
-    low: tl.tensor, high: tl.tensor, boxes: tl.tensor, valid: tl.tensor, centre: tl.tensor, DIM: tl.constexpr
+    low: tl.tensor,
+    high: tl.tensor,
+    boxes: tl.tensor,
+    valid: tl.tensor,
+    centre: tl.tensor,
+    DIM: tl.constexpr,
 ) -> Any:
     """Squared distances to boxes. Rounding keeps each at most that to a point inside."""
     total = tl.zeros(boxes.shape, low.dtype.element_ty)

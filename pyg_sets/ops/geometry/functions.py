@@ -12,6 +12,7 @@ from pyg_sets.ops.geometry.operators import edge_rows
 from pyg_sets.ops.geometry.tables import (
     ball_neighbours,
     canonical_order,
+    checked_radius,
     farthest_points,
     interpolate,
     nearest_neighbours,
@@ -45,9 +46,8 @@ def fps(
     x = _coordinates("x", x)
     sets = SetLayout.of(x, batch, size=batch_size)
     samples = sample_sizes(sets, ratio if num_samples is None else None, num_samples)
-    order = canonical_order(x, sets)
-    chosen = farthest_points(x.index_select(0, order), sets.grouped(), samples, random_start)
-    return order.index_select(0, chosen)
+    pos, order = _in_canonical_order(x, sets)
+    return order[farthest_points(pos, sets.grouped(), samples, random_start)]
 
 
 def radius(
@@ -71,7 +71,7 @@ def radius(
     """
     x, y = _coordinates("x", x), _coordinates("y", y)
     k = positive_integer("max_num_neighbors", max_num_neighbors)
-    return _edges(x, y, *_layouts(x, y, batch_x, batch_y, batch_size), k, r)
+    return _edges(x, y, *_layouts(x, y, batch_x, batch_y, batch_size), k, checked_radius(r))
 
 
 def knn(
@@ -113,7 +113,9 @@ def radius_graph(
     x = _coordinates("x", x)
     sets = SetLayout.of(x, batch, size=batch_size)
     k = positive_integer("max_num_neighbors", max_num_neighbors)
-    return _edges(x, x, sets, sets, k, r, skip_self=not loop, flip=_sources_first(flow))
+    return _edges(
+        x, x, sets, sets, k, checked_radius(r), skip_self=not loop, flip=_sources_first(flow)
+    )
 
 
 def knn_graph(
@@ -187,6 +189,13 @@ def _coordinates(name: str, x: Tensor, cosine: bool = False) -> Tensor:
     return torch.cat([x / length.masked_fill(length == 0, 1), length == 0], 1)
 
 
+def _in_canonical_order(x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
+    order = canonical_order(x, sets)
+    if x.is_cpu and not torch.compiler.is_compiling():  # Quicker than `index_select` on short rows.
+        return torch.from_numpy(x.numpy().take(order.numpy(), 0)), order
+    return x.index_select(0, order), order
+
+
 def _layouts(
     x: Tensor, y: Tensor, batch_x: Sets, batch_y: Sets, size: int | None
 ) -> tuple[SetLayout, SetLayout]:
@@ -220,8 +229,8 @@ def _edges(
     flip: bool = False,
 ) -> Tensor:
     """``[y rows, x rows]`` in order of ``y``, or with the two swapped."""
-    order, names = canonical_order(x, sets), centre_sets.order
-    pos, centres = x.index_select(0, order), centre_sets.sort(y)
+    pos, order = _in_canonical_order(x, sets)
+    centres, names = centre_sets.sort(y), centre_sets.order
     in_order = names is None
     names = torch.arange(len(y), device=y.device) if names is None else names
     sets, centre_sets = sets.grouped(), centre_sets.grouped()

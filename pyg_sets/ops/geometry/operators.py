@@ -59,14 +59,26 @@ def farthest_rows(
 
 
 def _empty_table(
-    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None, largest: int
+    pos: Tensor,
+    centres: Tensor,
+    ptr: Tensor,
+    centre_ptr: Tensor,
+    k: int,
+    r: float | None,
+    largest: int,
 ) -> tuple[Tensor, Tensor]:
     return ptr.new_empty(centres.size(0), k), ptr.new_empty(centres.size(0))
 
 
 @operator(_empty_table)
 def neighbour_rows(
-    pos: Tensor, centres: Tensor, ptr: Tensor, centre_ptr: Tensor, k: int, r: float | None, largest: int
+    pos: Tensor,
+    centres: Tensor,
+    ptr: Tensor,
+    centre_ptr: Tensor,
+    k: int,
+    r: float | None,
+    largest: int,
 ) -> tuple[Tensor, Tensor]:
     """The first ``k`` rows within ``r`` of each centre or, without ``r``, the ``k`` nearest."""
     points = _in_space(pos), _in_space(centres)
@@ -83,7 +95,7 @@ def _empty_edges(
 def edge_rows(
     index: Tensor, count: Tensor, sources: Tensor, centres: Tensor, skip_self: bool, flip: bool
 ) -> Tensor:
-    """``[centres[i], sources[index[i, j]]]`` for the first ``count[i]`` slots that are not skipped."""
+    """``[centres[i], sources[index[i, j]]]`` for the first ``count[i]`` unskipped slots."""
     if index.is_cpu:
         return _run("neighbours", "edges", index, count, sources, centres, skip_self, flip)
     return masked_edges(index, count, sources, centres, skip_self, flip)

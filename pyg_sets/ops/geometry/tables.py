@@ -112,7 +112,9 @@ def farthest_points(
         starts = torch.randint(2**62, (sets.num_sets,), device=pos.device)
     else:
         starts = sets.ptr.new_zeros(sets.num_sets)
-    return farthest_rows(pos, sets.ptr, sample_sets.ptr, starts, sample_sets.num_elements, sets.max_size)
+    return farthest_rows(
+        pos, sets.ptr, sample_sets.ptr, starts, sample_sets.num_elements, sets.max_size
+    )
 
 
 def ball_neighbours(
@@ -125,9 +127,7 @@ def ball_neighbours(
     Neighbours(index=tensor([[0, 1],
             [2, 2]]), count=tensor([2, 1]))
     """
-    if not r >= 0:
-        raise ValueError(f"r must be 0 or more, got {r}")
-    return _search(pos, centres, sets, centre_sets, k, float(r))
+    return _search(pos, centres, sets, centre_sets, k, checked_radius(r))
 
 
 def nearest_neighbours(
@@ -183,6 +183,14 @@ def positive_integer(name: str, value: int) -> int:
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value}")
     return int(value) if isinstance(value, np.integer) else value
+
+
+def checked_radius(r: float) -> float:
+    if not isinstance(r, float | numbers.Real | Tensor):
+        raise TypeError(f"r must be a number, got {r!r}")
+    if not r >= 0:
+        raise ValueError(f"r must be 0 or more, got {r}")
+    return float(r)
 
 
 def _points(name: str, pos: Tensor, sets: SetLayout) -> Tensor:

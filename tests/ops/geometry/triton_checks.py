@@ -52,12 +52,12 @@ def interpret():
             torch.testing.assert_close(result, expected, msg=f"{name}, {kind}: {result} {expected}")
 
 
-def build(capability):
+def build(device, capability):
     """Compile what the launches ask for, as the first call on a card would."""
-    target = GPUTarget("cuda", int(capability), 32)
+    target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_target=lambda: target,
-        get_current_device=lambda: 0,
+        get_current_device=lambda: device,
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
@@ -88,4 +88,7 @@ def build(capability):
 if __name__ == "__main__":
     torch.manual_seed(0)
     use_triton_for_cpu_tensors()
-    {"interpret": interpret, "build": build}[sys.argv[1]](*sys.argv[2:])
+    if sys.argv[1] == "interpret":
+        interpret()
+    for device, capability in enumerate(sys.argv[2:]):
+        build(device, int(capability))
