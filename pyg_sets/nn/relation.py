@@ -81,10 +81,11 @@ class Relation(MessagePassing):
         sets = layout_with(condition, x, batch, ptr, size)
         own, other = self._sides(x, sets, condition)
         if edge_index is None:
-            out, counts = self._on_sets(own, other, sets)
+            out, counts = self._on_sets(own, other, sets), None
         else:
             out, counts = self._on_graph(own, other, sets, edge_index)
         if (last := self._postponed) is not None:
+            counts = self._pair_counts(sets) if counts is None else counts
             counts = counts if self.reduce == "sum" else counts.clamp(max=1)
             out = last(out.to(last.linear.weight.dtype))
             out = at_least_float32(out) * counts.unsqueeze(1)
@@ -128,24 +129,23 @@ class Relation(MessagePassing):
             lookup = ops.Lookup(ops.linear(condition, for_condition), sets.batch)
         return ops.linear(x, for_own, linear.bias, lookup=lookup), ops.linear(x, for_other)
 
-    def _on_sets(self, own: Tensor, other: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
-        """The reduced messages, and how many went into each row."""
+    def _on_sets(self, own: Tensor, other: Tensor, sets: SetLayout) -> Tensor:
         how = sets, self._pair_reduce, self.self_pairs
-        layers = [pairs.Layer(d.linear.weight, d.linear.bias, d.norm, d.act) for d in self._layers]
-        drops = any(layer.training and layer.dropout for layer in self._layers)
-        if layers and not drops and pairs.fuses(own, layers, self._pair_reduce):
+        if layers := self._fused_layers(own):
             out = pairs.reduce_pair_mlp(own, other, layers, *how)
         else:
             out = pairs.reduce_pairs(self.message, own, other, *how, self._tile_width(own))
-        counts = pairs.partner_counts(sets, self.self_pairs)
-        if self.level == "element":
-            return out, counts[sets.batch]
         # A set's elements all have as many partners, so the mean of their means is the pairs'.
-        return ops.pool(out, sets, self._pair_reduce), counts * sets.sizes
+        return out if self.level == "element" else ops.pool(out, sets, self._pair_reduce)
+
+    def _pair_counts(self, sets: SetLayout) -> Tensor:
+        counts = pairs.partner_counts(sets, self.self_pairs)
+        return counts[sets.batch] if self.level == "element" else counts * sets.sizes
 
     def _on_graph(
         self, own: Tensor, other: Tensor, sets: SetLayout, edge_index: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """The reduced messages, and how many went into each row."""
         _check_edges(edge_index, len(own))
         if not self.self_pairs:
             edge_index = edge_index[:, edge_index[0] != edge_index[1]]
@@ -153,23 +153,36 @@ class Relation(MessagePassing):
         groups = SetLayout.of(target, target, size=len(own))
         if self.level == "set":
             groups = SetLayout.of(target, sets.batch[target], size=sets.num_sets)
+        elif not self.explain and (layers := self._fused_layers(own)):
+            edges = edge_index[0], groups
+            return pairs.reduce_edge_mlp(
+                own, other, layers, *edges, self._pair_reduce
+            ), groups.sizes
         return self.propagate(edge_index, own=own, other=other, groups=groups), groups.sizes
+
+    def _fused_layers(self, own: Tensor) -> list[pairs.Layer]:
+        """The layers, if one operation can stand in for :meth:`message` and the reduction."""
+        dense = self._layers if type(self).message is Relation.message else []
+        layers = [pairs.Layer(d.linear.weight, d.linear.bias, d.norm, d.act) for d in dense]
+        drops = any(layer.training and layer.dropout for layer in dense)
+        return layers if not drops and pairs.fuses(own, layers, self._pair_reduce) else []
 
     @property
     def _postponed(self) -> Dense | None:
         """The last layer, if it is linear and so can wait until after a sum or a mean."""
         if type(self.pair_nn) is not SharedMLP or self.reduce not in ("sum", "mean"):
             return None
-        last = self.pair_nn[-1]
+        *hidden, last = self.pair_nn.layers
         plain = last.norm is None and last.act is None and last.dropout == 0
-        return last if plain and len(self.pair_nn) > 1 else None
+        return last if plain and hidden else None  # type: ignore[return-value]
 
     @property
     def _layers(self) -> list[Dense]:
         """The layers of a :class:`SharedMLP` that run on pairs; none for any other module."""
         if type(self.pair_nn) is not SharedMLP:
             return []
-        return [self.pair_nn[k] for k in range(len(self.pair_nn) - (self._postponed is not None))]
+        layers: list[Dense] = list(self.pair_nn.layers)  # type: ignore[arg-type]
+        return layers if self._postponed is None else layers[:-1]
 
     @property
     def _pair_reduce(self) -> str:

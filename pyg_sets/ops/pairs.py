@@ -158,26 +158,58 @@ def reduce_pair_mlp(
 
     No pair reaches memory, and the backward pass of a maximum visits only the winners.
     """
-    own, other = (sets.sort(at_least_float32(side)) for side in (own, other))
-    with torch.autocast("cpu", enabled=False):
-        if layers[0].norm is not None:
-            scale, shift = _folded(Layer(own.new_ones(own.size(1), 1), None, layers[0].norm, None))
-            own, other = own * scale.T + shift, other * scale.T
-        folded = [_folded(layer) for layer in layers[1:]]
-    weights, biases = ([pair[k].to(own.dtype) for pair in folded] for k in (0, 1))
-    slopes = [_slope(layer.act) or 0.0 for layer in layers]
-    options = slopes, sets.ptr, self_pairs, reduce == "max"
-    if needs_grad(own, other, *weights, *biases):
-        kept = 0 if reduce == "max" or not weights else _pair_count(sets, self_pairs)
-        kept = kept if 4 * kept * kernels.sign_words(own, weights) <= SIGN_BYTES else 0
-        out = _PairMLP.apply(*options, kept, own, other, *weights, *biases)
-    else:
-        out = kernels.pair_mlp(own, other, weights, biases, *options, 0)[0]
-    out = sets.unsort(out)
+    graph = _Graph(sets.ptr, None, self_pairs)
+    count = _pair_count(sets, self_pairs)
+    out = sets.unsort(_fused(sets.sort(own), sets.sort(other), layers, graph, count, reduce))
     if reduce == "sum" or (reduce == "max" and self_pairs):
         return out
-    counts = partner_counts(sets, self_pairs)[sets.batch].unsqueeze(1)
+    if reduce == "mean" and sets.equal_size:
+        return out / max(sets.equal_size - (not self_pairs), 1)
+    return _finish(out, partner_counts(sets, self_pairs)[sets.batch], reduce)
+
+
+def reduce_edge_mlp(
+    own: Tensor,
+    other: Tensor,
+    layers: Sequence[Layer],
+    sources: Tensor,
+    edges: SetLayout,
+    reduce: str,
+) -> Tensor:
+    """:func:`reduce_pair_mlp` over edges, as one set per target. ``sources`` is trusted."""
+    graph = _Graph(edges.ptr, edges.sort(sources).long(), True)
+    out = _fused(own, other, layers, graph, edges.num_elements, reduce)
+    return out if reduce == "sum" else _finish(out, edges.sizes, reduce)
+
+
+def _finish(out: Tensor, counts: Tensor, reduce: str) -> Tensor:
+    counts = counts.unsqueeze(1)
     return out.masked_fill(counts == 0, 0) if reduce == "max" else out / counts.clamp(min=1)
+
+
+class _Graph(NamedTuple):
+    ptr: Tensor
+    sources: Tensor | None
+    self_pairs: bool
+
+
+def _fused(
+    own: Tensor, other: Tensor, layers: Sequence[Layer], graph: _Graph, count: int, reduce: str
+) -> Tensor:
+    """The sum or the maximum over the ``count`` pairs of ``graph``."""
+    own, other = at_least_float32(own), at_least_float32(other)
+    if layers[0].norm is not None:
+        scale, shift = _folded(Layer(own.new_ones(own.size(1), 1), None, layers[0].norm, None))
+        own, other = own * scale.T + shift, other * scale.T
+    folded = [_folded(layer) for layer in layers[1:]]
+    weights, biases = ([pair[k].to(own.dtype) for pair in folded] for k in (0, 1))
+    options = [_slope(layer.act) or 0.0 for layer in layers], *graph, reduce == "max"
+    if not needs_grad(own, other, *weights, *biases):
+        return kernels.pair_mlp(own, other, weights, biases, *options, 0)[0]
+    keeps = reduce != "max" and 4 * count * kernels.sign_words(own, weights) <= SIGN_BYTES
+    return _PairMLP.apply(
+        *options, count if keeps and weights else 0, own, other, *weights, *biases
+    )
 
 
 def _pair_count(sets: SetLayout, self_pairs: bool) -> int:
@@ -213,6 +245,7 @@ class _PairMLP(torch.autograd.Function):
         ctx: Any,
         slopes: list[float],
         ptr: Tensor,
+        sources: Tensor | None,
         self_pairs: bool,
         maximum: bool,
         kept: int,
@@ -221,22 +254,22 @@ class _PairMLP(torch.autograd.Function):
         *parameters: Tensor,
     ) -> Tensor:
         out, winners, signs = kernels.pair_mlp(
-            own, other, *_halves(parameters), slopes, ptr, self_pairs, maximum, kept
+            own, other, *_halves(parameters), slopes, ptr, sources, self_pairs, maximum, kept
         )
-        ctx.save_for_backward(
-            ptr, out if maximum else None, winners, signs, own, other, *parameters
-        )
+        maxima = out if maximum else None
+        ctx.save_for_backward(ptr, sources, maxima, winners, signs, own, other, *parameters)
         ctx.slopes, ctx.self_pairs = slopes, self_pairs
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         refuse_second_derivative("a fused MLP on pairs")
-        ptr, maxima, winners, signs, own, other, *parameters = ctx.saved_tensors
+        ptr, sources, maxima, winners, signs, own, other, *parameters = ctx.saved_tensors
         if maxima is not None:
             grad = torch.where(maxima > 0, grad, grad * ctx.slopes[-1])
             winners = winners.masked_fill(grad == 0, -1)
+        network = *_halves(parameters), ctx.slopes
         gradients = kernels.pair_mlp_gradients(
-            own, other, *_halves(parameters), ctx.slopes, ptr, ctx.self_pairs, grad, winners, signs
+            own, other, *network, ptr, sources, ctx.self_pairs, grad, winners, signs
         )
-        return None, None, None, None, None, *gradients
+        return None, None, None, None, None, None, *gradients

@@ -1,4 +1,5 @@
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -69,11 +70,10 @@ def results(call, layer, x, batch, condition, **options):
 def assert_forms_agree(layer, sizes):
     inputs = layer.double(), *shuffled_sets(sizes)
     expected = results(by_loop, *inputs)
-    torch.testing.assert_close(results(Relation.__call__, *inputs), expected)
-    graph = complete_graph(inputs[2])
-    torch.testing.assert_close(results(Relation.__call__, *inputs, edge_index=graph), expected)
-    with portable():
-        torch.testing.assert_close(results(Relation.__call__, *inputs), expected)
+    for other_devices, graph in product((False, True), (None, complete_graph(inputs[2]))):
+        with portable(other_devices):
+            actual = results(Relation.__call__, *inputs, edge_index=graph)
+        torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
@@ -115,8 +115,10 @@ def test_threads_may_share_a_set(reduce, monkeypatch):
 
 @pytest.mark.parametrize("level", ["element", "set"])
 @pytest.mark.parametrize("network", ["plain last", "batch norm", "own"])
-def test_any_graph(level, network):
-    layer = Relation(NETWORKS[network](), reduce="mean", level=level, self_pairs=False).double()
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_any_graph(level, network, reduce, monkeypatch):
+    monkeypatch.setattr("pyg_sets.ops.cpu.buffers.shares", lambda work: 3)
+    layer = Relation(NETWORKS[network](), reduce=reduce, level=level, self_pairs=False).double()
     inputs = layer, *shuffled_sets(MIXED)
     edges = complete_graph(inputs[2])
     edges = edges[:, torch.randint(edges.size(1), (40,))]
@@ -188,7 +190,7 @@ def test_other_devices_are_never_read(sizes, self_pairs, small_tiles):
 @pytest.mark.parametrize("maximum", [False, True])
 def test_operators_pass_opcheck(maximum):
     own, other, ptr = torch.randn(5, 6), torch.randn(5, 6), torch.tensor([0, 3, 3, 5])
-    arguments = own, other, [torch.randn(7, 6)], [torch.randn(7)], [0.0, 0.1], ptr, True
+    arguments = own, other, [torch.randn(7, 6)], [torch.randn(7)], [0.0, 0.1], ptr, None, True
     forward = *arguments, maximum, 0 if maximum else 13
     torch.library.opcheck(OPERATORS["pair_mlp"], forward)
     torch.library.opcheck(

@@ -1,30 +1,57 @@
 """The pair kernels as operators: their buffers, and the division of pairs among threads."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from pyg_sets.ops.cpu import buffers, pairs
-from pyg_sets.ops.cpu.products import _panels, _round_up
 from pyg_sets.ops.cpu.simd import VECTOR_BYTES
 from pyg_sets.ops.library import operator
 
-
-def _padded(x: Tensor) -> Tensor:
-    spare = _round_up(x.size(1), x) - x.size(1)
-    return (functional.pad(x, (0, spare)) if spare else x).detach().contiguous()
+# The small arrays are made in NumPy, whose calls cost a fraction of torch's.
 
 
-def _stacked(parts: list[Tensor], like: Tensor) -> np.ndarray:
-    """One row per tensor, with its entries and then zeros."""
-    out = like.new_zeros(len(parts), _round_up(max((p.numel() for p in parts), default=0), like))
-    for row, part in zip(out, parts, strict=True):
-        row[: part.numel()] = part.detach().flatten()
-    return out.numpy()
+def _array(x: Tensor) -> np.ndarray:
+    return x.detach().numpy()
+
+
+def _whole_vectors(count: int, itemsize: int) -> int:
+    step = max(VECTOR_BYTES // itemsize, 8)
+    return -(-count // step) * step
+
+
+def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Zeros that start on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    block = np.zeros(size + 64, np.uint8)
+    start = -block.__array_interface__["data"][0] % 64
+    return block[start : start + size].view(dtype).reshape(shape)
+
+
+def _padded(x: np.ndarray) -> np.ndarray:
+    width = _whole_vectors(x.shape[1], x.itemsize)
+    if width == x.shape[1]:
+        return np.ascontiguousarray(x)
+    out = _zeros((len(x), width), x.dtype)
+    out[:, : x.shape[1]] = x
+    return out
+
+
+def _trimmed(x: np.ndarray, width: int) -> Tensor:
+    return torch.from_numpy(x if x.shape[1] == width else x[:, :width].copy())
+
+
+def _panels(matrices: list[np.ndarray], widest: int, dtype: np.dtype) -> np.ndarray:
+    """Each ``[in, out]`` as a row that holds ``[panels, in, vector]``."""
+    step, out = VECTOR_BYTES // dtype.itemsize, _zeros((len(matrices), widest * widest), dtype)
+    for row, matrix in zip(out, map(_padded, matrices), strict=True):
+        panels = matrix.reshape(len(matrix), -1, step).swapaxes(0, 1)
+        row[: matrix.size].reshape(panels.shape)[:] = panels
+    return out
 
 
 def _out_channels(own: Tensor, weights: list[Tensor]) -> int:
@@ -33,7 +60,8 @@ def _out_channels(own: Tensor, weights: list[Tensor]) -> int:
 
 def sign_words(own: Tensor, weights: list[Tensor]) -> int:
     """How many 32-bit words the signs of one pair's output take."""
-    return _round_up(_out_channels(own, weights), own) * own.element_size() // VECTOR_BYTES
+    size = own.element_size()
+    return _whole_vectors(_out_channels(own, weights), size) * size // VECTOR_BYTES
 
 
 class _Job:
@@ -47,37 +75,51 @@ class _Job:
         biases: list[Tensor],
         slopes: list[float],
         ptr: Tensor,
+        sources: Tensor | None,
         self_pairs: bool,
     ) -> None:
         bounds = ptr.numpy()
-        sizes = bounds[1:] - bounds[:-1]
-        batch = np.repeat(np.arange(len(sizes)), sizes)
-        before = np.zeros(len(own) + 1, np.int64)
-        np.cumsum(sizes[batch] - (not self_pairs), out=before[1:])
+        firsts, counts, rows = bounds[:-1], bounds[1:] - bounds[:-1], np.empty(0, np.int64)
+        if sources is None:
+            firsts, counts = firsts.repeat(counts), counts.repeat(counts)
+        else:
+            rows = sources.contiguous().numpy()
+        before = np.zeros(len(counts) + 1, np.int64)
+        (counts if self_pairs else counts - 1).cumsum(out=before[1:])
         self.work = int(before[-1]) * (own.size(1) + sum(w.numel() for w in weights) / 8)
-        self.largest = int(sizes.max(initial=0))
+        self.most = int(counts.max(initial=0))
+        if self.most > 1 << 24:
+            raise ValueError(f"an element may have {1 << 24:,} partners, got {self.most:,}")
 
-        cuts = buffers.segment_cuts(before, buffers.shares(self.work)).tolist()
         spans, self.partners, self.partner_rows = [], [], 0
-        for start, stop in pairwise(cuts):
-            if start < stop:
-                first, end = int(bounds[batch[start]]), int(bounds[batch[stop - 1] + 1])
+        for start, stop in pairwise(buffers.segment_cuts(before, buffers.shares(self.work))):
+            if before[start] < before[stop]:
+                first, end = firsts[start], firsts[stop - 1] + counts[stop - 1]
+                if sources is not None:
+                    first, end = rows[first:end].min(), rows[first:end].max() + 1
                 spans.append([start, stop, before[start], self.partner_rows - first])
                 self.partners.append((first, end))
-                self.partner_rows += end - first
+                self.partner_rows += int(end - first)
 
-        widths = [own.size(1), *map(len, weights)]
-        self.widest = _round_up(max(widths), own)
-        panels = _stacked([_panels(weight) for weight in weights], own)
+        self.weights, sides = list(map(_array, weights)), (_array(own), _array(other))
+        widths, self.dtype = [own.size(1), *map(len, self.weights)], sides[0].dtype
+        self.widest = _whole_vectors(max(widths), self.dtype.itemsize)
+        panels = _panels([weight.T for weight in self.weights], self.widest, self.dtype)
+        offsets = np.zeros((len(biases), self.widest), self.dtype)
+        for row, bias in zip(offsets, map(_array, biases), strict=True):
+            row[: len(bias)] = bias
         # A spare cache line keeps the rows of a block out of each other's cache sets.
-        stride = self.widest + 64 // own.element_size()
+        stride = self.widest + 64 // self.dtype.itemsize
         self.arguments = (
-            *(_padded(own), _padded(other)),
-            (np.array(widths), np.array(slopes, np.float64), panels, _stacked(biases, own)),
-            (bounds, batch, self_pairs),
+            *map(_padded, sides),
+            (np.array(widths), np.array(slopes, np.float64), panels, offsets),
+            (firsts, counts, rows, self_pairs),
             np.array(spans, np.int64).reshape(-1, 4),
-            own.new_zeros(len(spans), len(widths), pairs.BLOCK, stride),
+            _zeros((len(spans), len(widths), pairs.BLOCK, stride), self.dtype),
         )
+
+    def zeros(self, rows: int, width: int) -> np.ndarray:
+        return _zeros((rows, _whole_vectors(width, self.dtype.itemsize)), self.dtype)
 
 
 def _fake_forward(own: Tensor, other: Tensor, weights: list[Tensor], *rest: Any) -> Any:
@@ -97,22 +139,25 @@ def pair_mlp(
     biases: list[Tensor],
     slopes: list[float],
     ptr: Tensor,
+    sources: Tensor | None,
     self_pairs: bool,
     maximum: bool,
     kept: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each element's sum or maximum, the winning partners, and the signs of all ``kept`` pairs.
 
+    ``ptr`` bounds the sets or, with ``sources`` (which needs ``self_pairs``), each element's edges.
     ``kept`` is 0 or the number of pairs. Without a partner, the maximum is −∞ and its winner −1.
     """
-    job = _Job(own, other, weights, biases, slopes, ptr, self_pairs)
+    job = _Job(own, other, weights, biases, slopes, ptr, sources, self_pairs)
     width = _out_channels(own, weights)
-    out = buffers.empty((len(own), _round_up(width, own)), own.dtype)
-    out.fill_(-torch.inf if maximum else 0)
-    winners = buffers.empty((len(own), out.size(1) if maximum else 0), torch.int64).fill_(-1)
+    out = job.zeros(own.size(0), width)
+    winners = np.full((len(out), out.shape[1] if maximum else 0), -1, np.int64)
+    if maximum:
+        out.fill(-np.inf)
     signs = buffers.empty((kept, sign_words(own, weights)), torch.int32)
     pairs.forward(*job.arguments, out, winners, signs, work=job.work)
-    return out[:, :width].contiguous(), winners[:, :width].contiguous(), signs
+    return _trimmed(out, width), _trimmed(winners, width if maximum else 0), signs
 
 
 def _fake_backward(own: Tensor, other: Tensor, weights: Any, biases: Any, *_: Any) -> Any:
@@ -127,6 +172,7 @@ def pair_mlp_gradients(
     biases: list[Tensor],
     slopes: list[float],
     ptr: Tensor,
+    sources: Tensor | None,
     self_pairs: bool,
     grad: Tensor,
     winners: Tensor,
@@ -136,31 +182,25 @@ def pair_mlp_gradients(
 
     Under a maximum, ``grad`` is the gradient before the last activation.
     """
-    job = _Job(own, other, weights, biases, slopes, ptr, self_pairs)
-    grad, distances = _padded(grad), grad.new_empty(0, 0)
-    if winners.size(1):
-        # Lanes compare as floats, which hold an offset within a set exactly.
-        distances = _padded((winners - torch.arange(len(own)).unsqueeze(1)).to(grad.dtype))
-    transposed = _stacked([_panels(weight.T) for weight in weights], own)
-    given = [tensor.numpy() for tensor in (grad, winners.contiguous(), distances, signs)]
+    job = _Job(own, other, weights, biases, slopes, ptr, sources, self_pairs)
+    transposed = _panels(job.weights, job.widest, job.dtype)
+    slots = _padded(winners.numpy().astype(job.dtype))
+    given = _padded(_array(grad)), slots, signs.numpy(), transposed, job.most
 
-    width = _round_up(own.size(1), own)
-    for_own = buffers.empty((len(own), width), own.dtype).zero_()
-    shares = buffers.empty((job.partner_rows, width), own.dtype).zero_()
-    shape = len(job.partners), len(weights), job.widest + 1, job.widest
-    totals = own.new_zeros(shape, dtype=torch.float64)
-    outputs = for_own, shares, totals
-    pairs.backward(*job.arguments, (*given, transposed, job.largest), *outputs, work=job.work)
+    rows, width = own.shape
+    for_own, for_other = job.zeros(rows, width), job.zeros(job.partner_rows, width)
+    totals = np.zeros((len(job.partners), len(weights), job.widest + 1, job.widest))
+    pairs.backward(*job.arguments, given, for_own, for_other, totals, work=job.work)
 
-    for_other = shares
-    if job.partner_rows != len(own):
-        for_other = torch.zeros_like(for_own)
-        parts = shares.split([end - first for first, end in job.partners])
-        for (first, end), part in zip(job.partners, parts, strict=True):
-            for_other[first:end] += part
-    layers = list(zip(totals.sum(0), weights, strict=True))
+    ends = [0, *(end for _, end in job.partners)]
+    if [*(first for first, _ in job.partners), rows] != ends:  # The threads' rows do not just abut.
+        shares, for_other = for_other, job.zeros(rows, width)
+        for first, end in job.partners:
+            for_other[first:end] += shares[: end - first]
+            shares = shares[end - first :]
+    layers = list(zip(totals.sum(0).astype(job.dtype), job.weights, strict=True))
     return [
-        *(total[:, : own.size(1)].contiguous() for total in (for_own, for_other)),
-        *(own.new_empty(w.shape).copy_(total[: w.size(1), : len(w)].T) for total, w in layers),
-        *(total[-1, : len(w)].to(own.dtype, copy=True) for total, w in layers),
+        *(_trimmed(total, width) for total in (for_own, for_other)),
+        *(torch.from_numpy(total[: w.shape[1], : len(w)].T.copy()) for total, w in layers),
+        *(torch.from_numpy(total[-1, : len(w)].copy()) for total, w in layers),
     ]

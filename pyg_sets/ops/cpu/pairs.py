@@ -1,9 +1,13 @@
-"""A stack of linear maps and leaky ReLUs on every pair of a set, reduced per element.
+"""A stack of linear maps and leaky ReLUs on pairs of rows, reduced per element.
 
 A thread owns a run of elements. It lists their pairs a block at a time, across elements and sets,
 so that tiny sets fill blocks too, and takes each block through all layers inside the cache. The
 backward pass makes the block again and overwrites each layer's output with its gradient.
 Rows are padded to whole vectors. ``pyg_sets.ops.pairs`` has the formula.
+
+``graph`` is ``(firsts, counts, sources, self_pairs)``. Partner ``k`` of element ``i`` is row
+``firsts[i] + k``, read through ``sources`` unless that is empty, for ``k`` below ``counts[i]``.
+The rows of ``pairs`` hold each pair's element, its partner's row, and ``k``.
 """
 
 from typing import Any
@@ -57,26 +61,25 @@ def _where_set(_: Any, bits: Any, a: Any, b: Any) -> Any:
 
 @inlined
 def _next_pairs(
-    sets: Any, i: int, done: int, stop: int, winners: Any, marks: Any, pairs: Any
+    graph: Any, i: int, done: int, stop: int, winners: Any, marks: Any, pairs: Any
 ) -> tuple[int, int, int]:
     """List the next block, from element ``i`` on, of whose partners ``done`` were seen.
 
     Given ``winners``, only they are listed. Returns the count, and where to go on.
     """
-    ptr, batch, self_pairs = sets
+    firsts, counts, sources, self_pairs = graph
     count = 0
     while i < stop and count < BLOCK:
-        first, end = ptr[batch[i]], ptr[batch[i] + 1]
         if done == 0:
             for c in range(winners.shape[1]):
                 if winners[i, c] >= 0:
-                    marks[winners[i, c] - first] = i
-        while first + done < end and count < BLOCK:
-            pairs[0, count], pairs[1, count] = i, first + done
-            wanted = winners.shape[1] == 0 or marks[done] == i
-            count += wanted and (self_pairs or first + done != i)
+                    marks[int(winners[i, c])] = i
+        while done < counts[i] and count < BLOCK:
+            j = sources[firsts[i] + done] if len(sources) else firsts[i] + done
+            pairs[0, count], pairs[1, count], pairs[2, count] = i, j, done
+            count += (winners.shape[1] == 0 or marks[done] == i) and (self_pairs or j != i)
             done += 1
-        if first + done == end:
+        if done == counts[i]:
             i, done = i + 1, 0
     return count, i, done
 
@@ -122,7 +125,7 @@ def _forward_part(
     own: Any,
     other: Any,
     network: Any,
-    sets: Any,
+    graph: Any,
     span: Any,
     block: Any,
     out: Any,
@@ -130,11 +133,11 @@ def _forward_part(
     signs: Any,
 ) -> None:
     step, width, stride, last = lanes(own), out.shape[1], block.shape[2], len(block) - 1
-    pairs = np.empty((2, BLOCK), np.int64)
-    everyone, marks = np.empty((0, 0), np.int64), np.empty(0, np.int64)
+    pairs = np.empty((3, BLOCK), np.int64)
+    everyone, marks = np.empty((0, 0), own.dtype), np.empty(0, np.int64)
     i, stop, pair, done = span[0], span[1], span[2], 0
     while i < stop:
-        count, i, done = _next_pairs(sets, i, done, stop, everyone, marks, pairs)
+        count, i, done = _next_pairs(graph, i, done, stop, everyone, marks, pairs)
         _run_layers(own, other, network, last + 1, pairs, count, block)
         start = 0
         while start < count:
@@ -142,13 +145,13 @@ def _forward_part(
             for c in range(0, width, step):
                 at, to = last * BLOCK * stride + c, pairs[0, start] * width + c
                 if winners.shape[1]:
-                    best, base = load(out, to), pairs[1, start]
+                    best = load(out, to)
                     rows = no_winners(best)
                     for r in range(start, end):
                         value = load(block, at + r * stride)
-                        best, rows = challenge(best, rows, value, pairs[1, r] - base)
+                        best, rows = challenge(best, rows, value, pairs[2, r])
                     store_first(out, to, step, best)
-                    store_winners(winners, to, step, rows, base)
+                    store_winners(winners, to, step, rows, 0)
                 else:
                     total = full(own, 0)
                     for r in range(start, end):
@@ -166,7 +169,7 @@ def forward(
     own: Any,
     other: Any,
     network: Any,
-    sets: Any,
+    graph: Any,
     spans: Any,
     blocks: Any,
     out: Any,
@@ -179,7 +182,7 @@ def forward(
     If ``signs`` has rows, it gets the signs of each pair's output.
     """
     for part in prange(len(spans)):
-        _forward_part(own, other, network, sets, spans[part], blocks[part], out, winners, signs)
+        _forward_part(own, other, network, graph, spans[part], blocks[part], out, winners, signs)
 
 
 @helper
@@ -211,25 +214,25 @@ def _back_through(
 
 @helper
 def _backward_part(
-    own: Any, other: Any, network: Any, sets: Any, span: Any, block: Any, given: Any, found: Any
+    own: Any, other: Any, network: Any, graph: Any, span: Any, block: Any, given: Any, found: Any
 ) -> None:
     widths, slopes, _, _ = network
-    grad, winners, distances, signs, transposed, largest = given
+    grad, winners, signs, transposed, largest = given
     for_own, for_other, totals = found
     step, width, stride, last = lanes(own), grad.shape[1], block.shape[2], len(block) - 1
-    pairs, marks = np.empty((2, BLOCK), np.int64), np.full(largest, -1)
+    pairs, marks = np.empty((3, BLOCK), np.int64), np.full(largest, -1)
     slope, zero, half = full(own, slopes[last]), full(own, 0), full(own, 0.5)
     layers = last if winners.shape[1] or len(signs) else last + 1
     i, stop, pair, shift, done = span[0], span[1], span[2], span[3], 0
     while i < stop:
-        count, i, done = _next_pairs(sets, i, done, stop, winners, marks, pairs)
+        count, i, done = _next_pairs(graph, i, done, stop, winners, marks, pairs)
         _run_layers(own, other, network, layers, pairs, count, block)
         for r in range(count):
             at, row = (last * BLOCK + r) * stride, pairs[0, r] * width
             for c in range(0, width, step):
                 value = load(grad, row + c)
                 if winners.shape[1]:
-                    miss = load(distances, row + c) - full(own, pairs[1, r] - pairs[0, r])
+                    miss = load(winners, row + c) - full(own, pairs[2, r])
                     value = where_positive(half - miss * miss, value, zero)
                 elif len(signs):
                     value = _where_set(signs[pair + r, c // step], value, value * slope)
@@ -257,7 +260,7 @@ def backward(
     own: Any,
     other: Any,
     network: Any,
-    sets: Any,
+    graph: Any,
     spans: Any,
     blocks: Any,
     given: Any,
@@ -268,8 +271,8 @@ def backward(
     """The gradients of :func:`forward`.
 
     Two threads may share a set, so each adds to its own rows of ``for_other``, which lie further
-    on by the fourth entry of its span.
+    on by the fourth entry of its span. Winners come as floats, so that lanes can compare them.
     """
     for part in prange(len(spans)):
         found = for_own, for_other, totals[part]
-        _backward_part(own, other, network, sets, spans[part], blocks[part], given, found)
+        _backward_part(own, other, network, graph, spans[part], blocks[part], given, found)

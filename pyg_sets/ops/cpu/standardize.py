@@ -13,7 +13,16 @@ from torch import Tensor
 
 from pyg_sets.ops.cpu import buffers
 from pyg_sets.ops.cpu.jit import kernel
-from pyg_sets.ops.cpu.simd import add_to, fma, full, lanes, load_first, store_first, where_positive
+from pyg_sets.ops.cpu.simd import (
+    add_to,
+    fma,
+    full,
+    lanes,
+    load_first,
+    prefetch,
+    store_first,
+    where_positive,
+)
 from pyg_sets.ops.cpu.tiles import inlined
 from pyg_sets.ops.library import operator
 
@@ -40,6 +49,7 @@ def _add_offsets(x: Any, first: int, end: int, centre: Any, square: bool, sums: 
         for c in range(0, width, lanes(x)):
             middle, total = load_first(centre, c, width - c), full(x, 0)
             for r in range(start, min(start + _BLOCK, end)):
+                prefetch(x, (r + _BLOCK) * width + c)
                 offset = load_first(x, r * width + c, width - c) - middle
                 total = fma(offset, offset, total) if square else total + offset
             add_to(sums, c, total)
@@ -88,6 +98,7 @@ def _forward(
                         z = (load_first(x, r * width + c, width - c) - mean) * scale
                         y = fma(z, weight, bias)
                         y = where_positive(y, y, y * full(x, slope))
+                        prefetch(out, (r + _BLOCK) * width + c)
                         store_first(out, r * width + c, width - c, y)
 
 
@@ -124,6 +135,8 @@ def _backward(
                 for c in range(0, width, step):
                     columns, products, plain = _columns(affine, stats, s, c), full(x, 0), full(x, 0)
                     for r in range(start, min(start + _BLOCK, end)):
+                        prefetch(x, (r + _BLOCK) * width + c)
+                        prefetch(grad, (r + _BLOCK) * width + c)
                         z, value = _gated(x, grad, r * width + c, width - c, columns, slope)
                         products, plain = fma(value, z, products), plain + value
                     add_to(sums, c, products)
@@ -142,6 +155,7 @@ def _backward(
                     for r in range(start, min(start + _BLOCK, end)):
                         z, value = _gated(x, grad, r * width + c, n, columns, slope)
                         value = (value * columns[0] - fma(z, products, plain)) * columns[3]
+                        prefetch(out, (r + _BLOCK) * width + c)
                         store_first(out, r * width + c, n, value)
 
 
