@@ -10,6 +10,9 @@ from pyg_sets.ops import padded_attention
 from pyg_sets.ops.backend import needs_grad, refuse_second_derivative, use_kernels
 from pyg_sets.ops.cpu import attention as kernels
 
+# Below this many multiplications, one call of torch's kernel costs less than preparing ours.
+_FEWEST_PRODUCTS = 1 << 19
+
 
 def attend(
     query: Tensor,
@@ -41,7 +44,12 @@ def attend(
     tensor([2., 2., 7.])
     """
     shapes = [list(x.shape) for x in (query, key, value)]
-    if query.dim() != 3 or shapes[0][1:] != shapes[1][1:] or shapes[1] != shapes[2] or 0 in shapes[0][1:]:
+    if (
+        query.dim() != 3
+        or shapes[0][1:] != shapes[1][1:]
+        or shapes[1] != shapes[2]
+        or 0 in shapes[0][1:]
+    ):
         raise ValueError(
             f"expected [queries, heads, channels] and twice [keys, heads, channels], got {shapes}"
         )
@@ -50,10 +58,10 @@ def attend(
         raise TypeError(f"attention needs floating-point values, got {dtype}")
     sets, key_sets = paired_layouts(query, key, batch, key_batch, size)
     scale = query.size(2) ** -0.5 if scale is None else float(scale)
-    native = use_kernels(query)
+    native = use_kernels(query) and not _small_and_even(query, sets, key_sets)
     wide = torch.promote_types(dtype, torch.float32) if native else dtype
-    q, k = sets.sort(query).to(wide), key_sets.sort(key).to(wide)
-    v = None if value is key else key_sets.sort(value).to(wide)
+    q, k = _grouped(query, sets, wide), _grouped(key, key_sets, wide)
+    v = None if value is key else _grouped(value, key_sets, wide)
     if not native:
         out = padded_attention.attention(q, k, k if v is None else v, sets, key_sets, scale)
         return sets.unsort(out)
@@ -62,6 +70,16 @@ def attend(
     else:
         out, _ = kernels.attention(q, k, v, sets.ptr, key_sets.ptr, scale)
     return sets.unsort(out).to(dtype)
+
+
+def _small_and_even(query: Tensor, sets: SetLayout, key_sets: SetLayout) -> bool:
+    if sets.equal_size is None or key_sets.equal_size is None:
+        return False
+    return query.numel() * max(key_sets.max_size, 32) < _FEWEST_PRODUCTS
+
+
+def _grouped(x: Tensor, sets: SetLayout, dtype: torch.dtype) -> Tensor:
+    return sets.sort(x if x.dtype == dtype else x.to(dtype))
 
 
 def paired_layouts(

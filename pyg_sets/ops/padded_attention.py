@@ -39,7 +39,9 @@ def attention(
     values = keys if v is k else v.index_select(0, key_rows).split(counts)
     parts = [_fused(*operands, scale) for operands in zip(queries, keys, values, groups)]  # noqa: B905
     nothing = (0 * (q[:0].sum(0) + k[:0].sum(0) + v[:0].sum(0))).unsqueeze(0)
-    return torch.cat([*parts, nothing.to(parts[0].dtype if parts else q.dtype)]).index_select(0, slots)
+    return torch.cat([*parts, nothing.to(parts[0].dtype if parts else q.dtype)]).index_select(
+        0, slots
+    )
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, group: _Group, scale: float) -> Tensor:
@@ -48,9 +50,10 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, group: _Group, scale: float) -> Tens
         q, k, v = (functional.pad(x, (0, spare)) for x in (q, k, v))
     if group.key_sizes is not None:
         mask = torch.arange(group.keys, device=q.device) < group.key_sizes.view(-1, 1, 1, 1)
-    q, k, v = (x.unflatten(0, (group.sets, -1)).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (x.view(group.sets, -1, *x.shape[1:]).transpose(1, 2) for x in (q, k, v))
     out = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-    return out.transpose(1, 2).flatten(0, 1)[..., :width]
+    out = out.transpose(1, 2).flatten(0, 1)
+    return out[..., :width] if spare else out
 
 
 @torch.compiler.disable
@@ -82,7 +85,9 @@ def _plan(sets: SetLayout, key_sets: SetLayout) -> tuple[list[_Group], Tensor, T
     def runs(starts: np.ndarray, real: np.ndarray, lengths: np.ndarray) -> Tensor:
         """End to end, runs that count up from ``starts`` and stall after ``real`` numbers."""
         layout = SetLayout.from_sizes(lengths, sets.device)
-        low, high = send(np.stack([starts - layout.host_ptr[:-1], starts + real - 1]))[:, layout.batch]
+        low, high = send(np.stack([starts - layout.host_ptr[:-1], starts + real - 1]))[
+            :, layout.batch
+        ]
         return torch.minimum(torch.arange(layout.num_elements, device=sets.device) + low, high)
 
     groups = []

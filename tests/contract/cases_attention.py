@@ -1,6 +1,7 @@
 import torch
 from torch_geometric.nn import MLP
 
+from pyg_sets import ops
 from pyg_sets.data import SetLayout
 from pyg_sets.nn import (
     AttentionPool,
@@ -11,6 +12,7 @@ from pyg_sets.nn import (
     Pool,
     SeedPool,
     SelfAttention,
+    SetAggregation,
     SharedMLP,
     TreePool,
 )
@@ -19,6 +21,12 @@ from tests.contract.case import CHANNELS, Case
 
 def pool(build):
     return Case(build, "set", lambda layer, x, batch, size: layer(x, batch, dim_size=size))
+
+
+def own_pool():
+    layer = SetAggregation()
+    layer.pool = ops.pool
+    return layer
 
 
 def crossed(layer, x, batch, size):
@@ -32,6 +40,7 @@ def on_complete_graphs(layer, x, batch, size):
 
 
 CASES = {
+    "SetAggregation": pool(own_pool),
     "Pool": pool(lambda: Pool("logsumexp")),
     "MultiPool": pool(lambda: MultiPool(["mean", "max", "std"], CHANNELS, 4)),
     "DeepSetsPool": pool(lambda: DeepSetsPool(SharedMLP([CHANNELS, 8]), SharedMLP([8, 4]))),

@@ -4,7 +4,7 @@ import torch
 
 from pyg_sets import ops
 from pyg_sets.data import SetLayout
-from pyg_sets.ops import padded_attention
+from pyg_sets.ops import attention, padded_attention
 from pyg_sets.ops.backend import portable
 from pyg_sets.ops.cpu import attention as kernels
 from pyg_sets.ops.cpu import buffers
@@ -18,6 +18,11 @@ SIZES = {
     "never both": ([2, 0], [0, 3]),
     "no sets": ([], []),
 }
+
+
+@pytest.fixture(autouse=True)
+def small_inputs_take_the_kernels(monkeypatch):
+    monkeypatch.setattr(attention, "_FEWEST_PRODUCTS", 0)
 
 
 @pytest.fixture(params=["kernels", "portable"])

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyg_sets import ops
 from pyg_sets.data import SetLayout, Sets
 from pyg_sets.nn.aggr.base import SetAggregation, elements_first
 from pyg_sets.nn.dense import Dense, check_channels
+from pyg_sets.ops.weighted import gated_scores
 
 
 class AttentionPool(SetAggregation):
@@ -37,10 +38,11 @@ class AttentionPool(SetAggregation):
         width = in_channels if hidden_channels is None else hidden_channels
         self.in_channels = in_channels
         self.heads = heads
-        self.key = Dense(in_channels, width, act="tanh") if gated or hidden_channels else None
-        self.gate = Dense(in_channels, width, act="sigmoid") if gated else None
-        self.query = Dense(width, heads, act=None)
-        self.query.linear.register_parameter("bias", None)  # The softmax would cancel it.
+        self.gated = gated
+        self.hidden = None
+        if gated or hidden_channels is not None:  # Its rows are those of V, then those of U.
+            self.hidden = Dense(in_channels, 2 * width if gated else width, act=None)
+        self.query = nn.Linear(width, heads, bias=False)  # The softmax would cancel a bias.
 
     def forward(
         self,
@@ -54,7 +56,9 @@ class AttentionPool(SetAggregation):
         """With ``return_weights``, also the weights: shaped as ``x``, with heads for channels."""
         rows = elements_first(x, dim)
         sets = SetLayout.of(rows, index, ptr, dim_size)
-        out, weights = (part.movedim(0, dim) for part in self._attend(rows, sets))
+        out, weights = self._attend(rows, sets)
+        if rows is not x:
+            out, weights = out.movedim(0, dim), weights.movedim(0, dim)
         return (out, weights) if return_weights else out
 
     def pool(self, x: Tensor, sets: SetLayout) -> Tensor:
@@ -65,11 +69,17 @@ class AttentionPool(SetAggregation):
             raise ValueError(
                 f"expected x of shape [elements, ..., {self.in_channels}], got {list(x.shape)}"
             )
-        keys = x if self.key is None else self.key(x)
-        keys = keys if self.gate is None else keys * self.gate(x)
-        weights = ops.softmax(self.query(keys), sets)
-        shares = x.unflatten(-1, (self.heads, self.in_channels // self.heads))
+        weights = ops.softmax(self._scores(x), sets)
+        shares = x.view(*x.shape[:-1], self.heads, self.in_channels // self.heads)
         return ops.weighted_sum(shares, weights, sets).flatten(-2), weights
+
+    def _scores(self, x: Tensor) -> Tensor:
+        if self.hidden is None:
+            return self.query(x)
+        if not self.gated:
+            return self.query(self.hidden(x).tanh())
+        scores = gated_scores(self.hidden(x.flatten(0, -2)), self.query.weight)
+        return scores.view(*x.shape[:-1], self.heads)
 
 
 def check_heads(channels: int, heads: int) -> None:

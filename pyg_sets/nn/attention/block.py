@@ -12,8 +12,12 @@ from pyg_sets.data import SetLayout
 from pyg_sets.nn.aggr.attention import check_heads
 from pyg_sets.nn.aggr.base import zero_empty
 from pyg_sets.nn.dense import Dense, SharedMLP, check_channels
+from pyg_sets.ops.residual import add_residual
+from pyg_sets.ops.weighted import set_scores
 
 FORMS = ("transformer", "set_transformer", "bare")
+# Moving a number to memory and back takes about as long as this many multiplications.
+_PRODUCTS_PER_MOVE = 32
 
 
 class AttentionBlock(MessagePassing):
@@ -62,6 +66,8 @@ class AttentionBlock(MessagePassing):
             raise ValueError(f"norm must be 'pre', 'post' or None, got {norm!r}")
         if form not in FORMS:
             raise ValueError(f"form must be one of {', '.join(FORMS)}, got {form!r}")
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"dropout must be between 0 and 1, got {dropout}")
         if hidden_channels is not None and form != "transformer":
             raise ValueError(f"the form {form!r} has no hidden layer, got {hidden_channels=}")
         self.in_channels, self.out_channels, self.heads = in_channels, width, heads
@@ -84,7 +90,7 @@ class AttentionBlock(MessagePassing):
             self.feed_forward = SharedMLP([width, hidden, width], act=act, plain_last=True)
         elif form == "set_transformer":
             self.feed_forward = Dense(width, width, act=act)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 if self.norm else 0))
         norms_source = self.norm == "pre" and source_channels == width
         self.source_norm = nn.LayerNorm(width) if norms_source else None
@@ -118,21 +124,24 @@ class AttentionBlock(MessagePassing):
     def message(self, value_j: Tensor) -> Tensor:
         return value_j
 
-    def aggregate(
-        self, inputs: Tensor, query_i: Tensor, key_j: Tensor, index: Tensor, dim_size: int
-    ) -> Tensor:
-        neighbours = SetLayout.of(inputs, index, size=dim_size)
-        weights = ops.softmax((query_i * key_j).sum(2) * self.scale, neighbours)
+    def aggregate(self, inputs: Tensor, query: Tensor, key_j: Tensor, index: Tensor) -> Tensor:
+        neighbours = SetLayout.of(inputs, index, size=len(query))
+        weights = ops.softmax(set_scores(key_j, query, neighbours) * self.scale, neighbours)
         return ops.weighted_sum(inputs, weights, neighbours)
 
     def from_seeds(self, seeds: Tensor, source: Tensor, sets: SetLayout) -> Tensor:
         """The same few ``seeds`` attend to every set: the result is ``[sets, seeds, out_channels]``."""
-        # Folding costs `heads` times as much for each pair, and saves projecting the source.
-        folds = len(seeds) * (self.heads * source.size(-1) - self.out_channels) <= (
-            source.size(-1) * self.out_channels
-        )
-        attend = self._attend_folded if folds else self._attend_repeated
+        attend = self._attend_folded if self._folds(len(seeds), sets) else self._attend_repeated
         return self._run(seeds, source, lambda query, source: attend(query, source, sets))
+
+    def _folds(self, seeds: int, sets: SetLayout) -> bool:
+        """Folding saves projecting each element; it makes pairs dearer, and projects each result."""
+        wide, width = self.source_channels, self.out_channels
+        saved = 2 * (wide * width - seeds * (self.heads * wide - width))
+        if torch.compiler.is_compiling():  # One graph must serve all sizes.
+            return saved > 0
+        per_set = seeds * wide * (width + self.heads * _PRODUCTS_PER_MOVE)
+        return saved * sets.num_elements > per_set * sets.num_sets
 
     def _attend_repeated(self, query: Tensor, source: Tensor, sets: SetLayout) -> Tensor:
         return _attend_shared(query, *self._project(source), sets, self.scale)
@@ -150,7 +159,7 @@ class AttentionBlock(MessagePassing):
         return zero_empty(out + self._split(value.bias), sets)
 
     def _split(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.heads, self.out_channels // self.heads))
+        return x.view(*x.shape[:-1], self.heads, self.out_channels // self.heads)
 
     def _project(self, source: Tensor) -> tuple[Tensor, Tensor]:
         return self._split(self.key(source)), self._split(self.value(source))
@@ -168,11 +177,15 @@ class AttentionBlock(MessagePassing):
             source = source if self.source_norm is None else self.source_norm(source)
         query = self.query(normed)
         update = attend(self._split(query), source).flatten(-2)
-        update = self.dropout(update if self.out is None else self.out(update))
+        update = self._drop(update if self.out is None else self.out(update))
         if self.feed_forward is None:
             return update
-        x = self._norm("post", 0, (query if self.out is None else x) + update)
-        return self._norm("post", 1, x + self.dropout(self.feed_forward(self._norm("pre", 1, x))))
+        x = self._norm("post", 0, add_residual(query if self.out is None else x, update))
+        update = self._drop(self.feed_forward(self._norm("pre", 1, x)))
+        return self._norm("post", 1, add_residual(x, update))
+
+    def _drop(self, x: Tensor) -> Tensor:
+        return nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x
 
     def _norm(self, place: str, step: int, x: Tensor) -> Tensor:
         return self.norms[step](x) if self.norm == place else x

@@ -57,5 +57,7 @@ class CrossAttention(AttentionBlock):
             source_batch = SetLayout.of(source, source_batch, source_ptr, size)
         if (batch is None) != (source_batch is None):
             missing = "x" if batch is None else "source"
-            raise ValueError(f"give the sets of both x and source or of neither: {missing} has none")
+            raise ValueError(
+                f"give the sets of both x and source or of neither: {missing} has none"
+            )
         return self.on_sets(x, source, *paired_layouts(x, source, batch, source_batch, size))

@@ -23,6 +23,7 @@ from pyg_sets.ops.cpu.simd import fma, full, lanes, load, load_first, prefetch, 
 from pyg_sets.ops.cpu.simd_math import (
     SQUARE,
     exp2,
+    fma_half,
     maximum,
     reciprocal,
     store,
@@ -143,7 +144,9 @@ def _forward(
                             peak = before
                             for r in range(0, depth, _TILE):
                                 at = keys + r * stride
-                                tile = _tile(scratch, at, stride, 1, scratch, queries + j, pitch, width)
+                                tile = _tile(
+                                    scratch, at, stride, 1, scratch, queries + j, pitch, width
+                                )
                                 for i in range(_TILE):
                                     if r + i < depth:
                                         store(scratch, weights + (r + i) * step, tile[i])
@@ -164,13 +167,33 @@ def _forward(
                                 store_first(stats, to, count - j, peak)
                                 store_first(stats, to + rows, count - j, share)
                             for c in range(0, width, _TILE):
-                                tile = _tile(scratch, values + c, 1, stride, scratch, weights, step, depth)
+                                tile = _tile(
+                                    scratch, values + c, 1, stride, scratch, weights, step, depth
+                                )
                                 for i in range(_TILE):
                                     to, mix = mixes + (c + i) * pitch + j, tile[i]
                                     if not fresh:
                                         mix = fma(load(scratch, to), decay, mix)
                                     store(scratch, to, mix * share)
                     _from_lanes(scratch, mixes, pitch, count, out, own)
+
+
+@_inline
+def _half_tile(a: Any, at: int, across: int, to: int, step: int, depth: int) -> Any:
+    """A tile of half the lanes, in half the time."""
+    c0 = c1 = c2 = c3 = c4 = c5 = c6 = c7 = full(a, 0)
+    for k in range(at, at + depth):
+        column = load(a, to)
+        c0 = fma_half(a, k, column, c0)
+        c1 = fma_half(a, k + across, column, c1)
+        c2 = fma_half(a, k + 2 * across, column, c2)
+        c3 = fma_half(a, k + 3 * across, column, c3)
+        c4 = fma_half(a, k + 4 * across, column, c4)
+        c5 = fma_half(a, k + 5 * across, column, c5)
+        c6 = fma_half(a, k + 6 * across, column, c6)
+        c7 = fma_half(a, k + 7 * across, column, c7)
+        to += step
+    return c0, c1, c2, c3, c4, c5, c6, c7
 
 
 @_inline
@@ -191,7 +214,11 @@ def _add_product(
     for r in range(0, depth, _TILE):
         _fetch(out, to + (r + _TILE) * row, _TILE)
         for c in range(0, width, lanes(out)):
-            tile = _tile(scratch, left + r * pitch, pitch, 1, scratch, right + c, stride, count)
+            at = left + r * pitch
+            if 2 * (width - c) <= lanes(out):
+                tile = _half_tile(scratch, at, pitch, right + c, stride, count)
+            else:
+                tile = _tile(scratch, at, pitch, 1, scratch, right + c, stride, count)
             for i in range(_TILE):
                 if r + i < depth:
                     at, value = to + (r + i) * row + c, tile[i]
@@ -264,26 +291,45 @@ def _backward(
                             share = load_first(stats, at + rows, count - j)
                             for r in range(0, depth, _TILE):
                                 at = keys + r * stride
-                                tile = _tile(scratch, at, stride, 1, scratch, queries + j, pitch, width)
+                                tile = _tile(
+                                    scratch, at, stride, 1, scratch, queries + j, pitch, width
+                                )
                                 for i in range(_TILE):
                                     store(scratch, weights + (r + i) * pitch + j, tile[i] - peak)
                             for at in range(weights + j, weights + depth * pitch, pitch):
                                 store(scratch, at, exp2(load(scratch, at)) * share)
                             for r in range(0, depth, _TILE):
                                 at = values + r * stride
-                                tile = _tile(scratch, at, stride, 1, scratch, grads + j, pitch, width)
+                                tile = _tile(
+                                    scratch, at, stride, 1, scratch, grads + j, pitch, width
+                                )
                                 for i in range(_TILE):
                                     at = (r + i) * pitch + j
                                     weight = load(scratch, weights + at) * full(q, scale)
                                     store(scratch, slopes + at, weight * (tile[i] - mean))
                             for c in range(0, width, _TILE):
-                                tile = _tile(scratch, keys + c, 1, stride, scratch, slopes + j, pitch, depth)
+                                tile = _tile(
+                                    scratch, keys + c, 1, stride, scratch, slopes + j, pitch, depth
+                                )
                                 for i in range(_TILE):
                                     to = results + (c + i) * pitch + j
                                     store(scratch, to, load(scratch, to) + tile[i])
                         to = ((block + shift) * heads + head) * width
-                        _add_product(scratch, slopes, pitch, query_rows, stride, count, depth, add, for_k, to)
-                        _add_product(scratch, weights, pitch, grad_rows, stride, count, depth, add or shared, for_v, to)
+                        _add_product(
+                            scratch, slopes, pitch, query_rows, stride, count, depth, add, for_k, to
+                        )
+                        _add_product(
+                            scratch,
+                            weights,
+                            pitch,
+                            grad_rows,
+                            stride,
+                            count,
+                            depth,
+                            add or shared,
+                            for_v,
+                            to,
+                        )
                     _from_lanes(scratch, results, pitch, count, for_q, own)
 
 

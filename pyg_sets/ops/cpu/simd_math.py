@@ -39,9 +39,41 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
 @intrinsic
 def reciprocal(_: Any, a: Any) -> Any:
     """``1 / a``."""
-    return a(a), lambda _, builder, __, args: builder.fdiv(
-        args[0].type([1.0] * a.count), args[0]
-    )
+    return a(a), lambda _, builder, __, args: builder.fdiv(args[0].type([1.0] * a.count), args[0])
+
+
+@intrinsic
+def lane_sum(_: Any, a: Any) -> Any:
+    """The sum of all lanes."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        (x,) = args
+        while x.type.count > 1:
+            x = builder.fadd(*_halves(builder, x))
+        return builder.extract_element(x, _I32(0))
+
+    return a.dtype(a), emit
+
+
+def _halves(builder: Any, x: Any) -> list[Any]:
+    count = x.type.count // 2
+    masks = (ir.VectorType(_I32, count)([*range(start, start + count)]) for start in (0, count))
+    return [builder.shuffle_vector(x, x, mask) for mask in masks]
+
+
+@intrinsic
+def fma_half(_: Any, array: Any, offset: Any, b: Any, c: Any) -> Any:
+    """``array[offset] * b + c`` in the first half of the lanes; the rest are 0."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        entry = builder.load(_address(context, builder, array, *args[:2], 1), align=1)
+        factor = _splat(builder, builder.extract_element(entry, _I32(0)), b.count // 2)
+        operands = [factor, *(_halves(builder, x)[0] for x in args[2:])]
+        half = _call(builder, "llvm.fmuladd.{}", factor.type, factor.type, operands)
+        order = ir.VectorType(_I32, b.count)([*range(b.count)])
+        return builder.shuffle_vector(half, half.type(None), order)
+
+    return b(array, types.int64, b, b), emit
 
 
 def _coefficients(bits: int) -> list[float]:
@@ -85,9 +117,7 @@ def exp2(_: Any, a: Any) -> Any:
 def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
     """Interleaving the first half of the rows with the second, three times, transposes eight."""
     half, order = SQUARE // 2, ir.VectorType(_I32, SQUARE)
-    masks = [
-        order([start + i // 2 + i % 2 * SQUARE for i in range(SQUARE)]) for start in (0, half)
-    ]
+    masks = [order([start + i // 2 + i % 2 * SQUARE for i in range(SQUARE)]) for start in (0, half)]
     for _ in range(3):
         rows = [builder.shuffle_vector(*rows[i::half], mask) for i in range(half) for mask in masks]
     return rows
@@ -138,7 +168,9 @@ def transpose_square(
                 ]
                 mask, targets = _first(builder, height, SQUARE), addresses(target, args[6:], width)
                 # Backwards, so that the true last column overwrites those past it.
-                for column, address in [*zip(_transposed(builder, rows), targets, strict=True)][::-1]:
+                for column, address in [*zip(_transposed(builder, rows), targets, strict=True)][
+                    ::-1
+                ]:
                     _store_masked(builder, builder.fmul(column, scale), address, mask)
 
     number = types.int64

@@ -1,6 +1,6 @@
 """Weighted sums over segments of rows, each head of a row with a weight of its own.
 
-A thread owns a run of segments going forward, and a run of rows going back.
+A thread owns a run of segments in the sum, and a run of rows in its two transposes.
 """
 
 from typing import Any
@@ -11,9 +11,10 @@ from numba import prange
 from torch import Tensor
 
 from pyg_sets.ops.cpu import buffers
-from pyg_sets.ops.cpu.jit import kernel
+from pyg_sets.ops.cpu.jit import Kernel, kernel
 from pyg_sets.ops.cpu.segment import segment_sum
-from pyg_sets.ops.cpu.simd import fma, full, lanes, load_first, repeat, store_first
+from pyg_sets.ops.cpu.simd import fma, full, lanes, load_first, prefetch, repeat, store_first
+from pyg_sets.ops.cpu.simd_math import lane_sum
 from pyg_sets.ops.library import operator
 
 _BLOCK = 64
@@ -29,6 +30,9 @@ def _sum(x: Any, weights: Any, ptr: Any, order: Any, cuts: Any, out: Any) -> Non
                     for c in range(0, width, lanes(x)):
                         total, to = full(x, 0), (s * heads + head) * width + c
                         for r in range(start, min(start + _BLOCK, ptr[s + 1])):
+                            if len(order):
+                                ahead = order[min(r + 8, len(order) - 1)]
+                                prefetch(x, (ahead * heads + head) * width + c)
                             at = (order[r] if len(order) else r) * heads + head
                             value = load_first(x, at * width + c, width - c)
                             total = fma(repeat(weights, at), value, total)
@@ -37,30 +41,38 @@ def _sum(x: Any, weights: Any, ptr: Any, order: Any, cuts: Any, out: Any) -> Non
                         store_first(out, to, width - c, total)
 
 
-@kernel("reassoc", "contract")
-def _gradients(
-    x: Any, weights: Any, grad: Any, batch: Any, cuts: Any, for_x: Any, for_weights: Any
-) -> None:
+@kernel()
+def _dots(x: Any, table: Any, batch: Any, cuts: Any, out: Any) -> None:
     heads, width = x.shape[1:]
     for part in prange(len(cuts) - 1):
         for row in range(cuts[part], cuts[part + 1]):
-            s = batch[row]
             for head in range(heads):
-                total = x.dtype.type(0)
-                for c in range(width):
-                    total += x[row, head, c] * grad[s, head, c]
-                for_weights[row, head] = total
-                weight = repeat(weights, row * heads + head)
+                at, entry = (row * heads + head) * width, (batch[row] * heads + head) * width
+                total = full(x, 0)
                 for c in range(0, width, lanes(x)):
-                    value = load_first(grad, (s * heads + head) * width + c, width - c) * weight
-                    store_first(for_x, (row * heads + head) * width + c, width - c, value)
+                    value = load_first(x, at + c, width - c)
+                    total = fma(value, load_first(table, entry + c, width - c), total)
+                out[row, head] = lane_sum(total)
+
+
+@kernel()
+def _spread(weights: Any, table: Any, batch: Any, cuts: Any, out: Any) -> None:
+    heads, width = out.shape[1:]
+    for part in prange(len(cuts) - 1):
+        for row in range(cuts[part], cuts[part + 1]):
+            for head in range(heads):
+                to, entry = (row * heads + head) * width, (batch[row] * heads + head) * width
+                weight = repeat(weights, row * heads + head)
+                for c in range(0, width, lanes(out)):
+                    value = load_first(table, entry + c, width - c) * weight
+                    store_first(out, to + c, width - c, value)
 
 
 @operator(lambda x, weights, ptr, order: x.new_empty(ptr.size(0) - 1, *x.shape[1:]))
 def weighted_sum(x: Tensor, weights: Tensor, ptr: Tensor, order: Tensor | None) -> Tensor:
     """Each segment's sum of ``[rows, heads, width]`` times ``[rows, heads]``."""
     parts = buffers.shares(x.numel())
-    split = buffers.split_long(ptr.numpy(), parts)
+    split = buffers.split_long(ptr.numpy(), x.numel())
     bounds = ptr.numpy() if split is None else split[0]
     out = buffers.empty((len(bounds) - 1, *x.shape[1:]), x.dtype)
     rows = np.empty(0, np.int64) if order is None else order
@@ -71,13 +83,21 @@ def weighted_sum(x: Tensor, weights: Tensor, ptr: Tensor, order: Tensor | None) 
     return segment_sum(out.flatten(1), torch.from_numpy(split[1]), None).view(-1, *x.shape[1:])
 
 
-@operator(lambda x, weights, grad, batch: (x.new_empty(x.shape), x.new_empty(weights.shape)))
-def weighted_sum_gradients(
-    x: Tensor, weights: Tensor, grad: Tensor, batch: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The gradients of :func:`weighted_sum` for ``x`` and for the weights."""
-    results = buffers.empty(x.shape, x.dtype), buffers.empty(weights.shape, x.dtype)
-    cuts = buffers.even_cuts(len(x), buffers.shares(x.numel()))
-    operands = (tensor.contiguous() for tensor in (x, weights, grad, batch))
-    _gradients(*operands, cuts, *results, work=x.numel())
-    return results
+def _by_rows(run: Kernel, x: Tensor, table: Tensor, batch: Tensor, out: Tensor) -> Tensor:
+    work = max(x.numel(), out.numel())
+    cuts = buffers.even_cuts(len(x), buffers.shares(work))
+    run(x.contiguous(), table.contiguous(), batch.contiguous(), cuts, out, work=work)
+    return out
+
+
+@operator(lambda x, table, batch: x.new_empty(x.shape[:2]))
+def set_dots(x: Tensor, table: Tensor, batch: Tensor) -> Tensor:
+    """``(x * table[batch]).sum(2)``."""
+    return _by_rows(_dots, x, table, batch, buffers.empty(x.shape[:2], x.dtype))
+
+
+@operator(lambda weights, table, batch: table.new_empty(weights.size(0), *table.shape[1:]))
+def weighted_rows(weights: Tensor, table: Tensor, batch: Tensor) -> Tensor:
+    """``weights[..., None] * table[batch]``."""
+    out = buffers.empty((len(weights), *table.shape[1:]), table.dtype)
+    return _by_rows(_spread, weights, table, batch, out)
