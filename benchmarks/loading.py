@@ -6,7 +6,7 @@
     python benchmarks/loading.py scaling meshes DATA/ModelNet10
     python benchmarks/loading.py scaling table DATA/bags/elephant.csv
 
-Each measurement runs in a forked process, after the imports. Memory is the peak of the resident
+Each load runs in a forked process, after the imports. Memory is the peak of the resident
 set above that of the idle process, as Linux reports it.
 """
 
@@ -16,6 +16,8 @@ import os
 import re
 import tempfile
 import time
+import timeit
+from collections import deque
 from pathlib import Path
 
 import pandas as pd
@@ -70,20 +72,16 @@ def reopen(data, scratch):
     measure("first pass", lambda: open_data(data, root=scratch))
     measure("reopening", lambda: open_data(data, root=scratch))
     train = open_data(data, root=scratch).train
-    items, resident = list(train), train.to("cpu")
+    items = list(train)
     batches = torch.randperm(len(train)).split(32)
 
-    def exhaust(loader):
-        for _ in loader:
-            pass
-
-    measure(
-        "epoch, PyG's DataLoader over Data in memory", lambda: exhaust(DataLoader(items, 32, True))
-    )
-    measure("epoch, SetDataset.batch", lambda: exhaust(map(train.batch, batches)))
-    measure(
-        "epoch, SetDataset.batch after to('cpu')", lambda: exhaust(map(resident.batch, batches))
-    )
+    epochs = {
+        "PyG's DataLoader over Data in memory": lambda: DataLoader(items, 32, shuffle=True),
+        "SetDataset.batch": lambda: map(train.batch, batches),
+    }
+    for title, loader in epochs.items():  # Not forked: a child hangs once OpenMP has started.
+        seconds = min(timeit.repeat(lambda make=loader: deque(make(), 0), number=1, repeat=3))
+        print(f"{'epoch, ' + title:<58}{seconds:8.3f} s")
 
 
 def scaling(kind, data, scratch):

@@ -67,7 +67,8 @@ def write_layout(
     meta = writer.meta
     meta["notes"] += layout.notes
     meta["notes"] += [f"{note}, in {listed(names, 3)}" for note, names in notes.items()]
-    meta["schema"] = {"label_columns": reading.label_columns, **layout.schema}
+    meta["schema"] = {"label_columns": reading.label_columns, "decimal": reading.decimal}
+    meta["schema"] |= layout.schema
     if not per_element:
         meta["schema"] |= {"max_points": cap, "class_names": layout.classes}
     return meta

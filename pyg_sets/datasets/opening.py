@@ -128,7 +128,9 @@ def open_data(
     chosen = None if features is None else _names(features)
     ignored = _names(ignore_columns)
     if found.has_files or found.content is None:
-        _refuse("tables", pos_columns=pos_columns, categorical=categorical, header=header)
+        _refuse(
+            set_column=set_column, pos_columns=pos_columns, categorical=categorical, header=header
+        )
         chosen, ignored = (
             chosen and tuple(map(column_name, chosen)),
             tuple(map(column_name, ignored)),
@@ -158,7 +160,7 @@ def open_data(
     choices = Choices(rule, normalize, normals, chosen if found.has_files else None, skip_bad)
     splits = split_store(found, store, reading, choices, schema, grow)
     if schema is None:
-        share_store(found, store, reading_for(splits.schema, Reading(decimal=decimal)))
+        share_store(found, store, reading_for(splits.schema, Reading()))
     return splits
 
 
@@ -168,9 +170,9 @@ def _check_choices(**options: tuple[Any, Any]) -> None:
             raise ValueError(f"{name} must be one of {listed(get_args(choices))}, got {value!r}")
 
 
-def _refuse(owner: str, **options: Any) -> None:
+def _refuse(**options: Any) -> None:
     if given := [name for name, value in options.items() if value not in (None, (), [])]:
-        raise ValueError(f"{given[0]} applies only to {owner}, but the data is files")
+        raise ValueError(f"{given[0]} applies only to tables, but the data is files")
 
 
 def _names(columns: Columns) -> tuple[str, ...]:

@@ -29,13 +29,15 @@ class Reading:
     header: bool | None = None
     header_names: tuple[str, ...] = ()
     decimal: str | None = None
+    usual_decimal: str | None = None
     from_schema: bool = False
     """Columns were named by a model, so all but the set's and the labels may be absent."""
 
     @property
     def hints(self) -> Hints:
         label = self.label_columns[0] if self.label_columns else None
-        return Hints(label if self.task in (None, "element") else None, self.kind, self.decimal)
+        label = label if self.task in (None, "element") else None
+        return Hints(label, self.kind, self.decimal or self.usual_decimal)
 
 
 def reading_for(schema: Schema, given: Reading, grow: bool = False) -> Reading:
@@ -67,5 +69,6 @@ def reading_for(schema: Schema, given: Reading, grow: bool = False) -> Reading:
         categorical=(*text, *given.categorical),
         numeric=numeric,
         header_names=schema.header_names,
+        usual_decimal=schema.decimal,
         from_schema=True,
     )

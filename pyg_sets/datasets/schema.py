@@ -103,6 +103,7 @@ class Schema:
             zeros. ``nx`` stands for the normals.
         ignored_columns: Columns of the training data that were not used.
         header_names: For a table without a header, the name given to each column.
+        decimal: The training data's decimal mark, for later text that leaves it open.
         split: How sets were held out.
     """
 
@@ -128,6 +129,7 @@ class Schema:
     optional_columns: tuple[str, ...] = ()
     ignored_columns: tuple[str, ...] = ()
     header_names: tuple[str, ...] = ()
+    decimal: Literal[".", ","] | None = None
     split: SplitRule = field(default_factory=SplitRule)
 
     def __post_init__(self) -> None:
@@ -216,7 +218,7 @@ def _plain(value: Any) -> Any:
 def _typed(value: Any, kind: Any, where: str) -> Any:
     """``value`` from JSON as the annotated type ``kind``."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
+    if origin in (types.UnionType, typing.Union):
         return None if value is None else _typed(value, arguments[0], where)
     if origin is tuple and isinstance(value, list | tuple):
         return tuple(_typed(item, arguments[0], where) for item in value)

@@ -132,8 +132,8 @@ def set_splits(
 
 def file_labels(raw: bytes, reading: Reading) -> tuple[dict[str, tuple[Any, str | None]], dict]:
     """From a table with a row per file: each file's label and split, and facts for the schema."""
-    sheet = load_sheet(raw, Reading(set_column=reading.set_column or "1", decimal=reading.decimal))
-    groups = Groups(sheet, reading.set_column or "1")
+    sheet = load_sheet(raw, Reading(decimal=reading.decimal or reading.usual_decimal))
+    groups = Groups(sheet, sheet.names[0])
     key, files = groups.column, groups.ids
     split_column, splits = set_splits(groups, reading, [key])
     columns = [name for name in sheet.names if name not in (key, split_column)]
@@ -141,5 +141,5 @@ def file_labels(raw: bytes, reading: Reading) -> tuple[dict[str, tuple[Any, str 
         columns = label_columns(sheet, reading)
     task = reading.task or infer_task(sheet, columns, len(files))
     labels = set_labels(groups, columns, task)
-    facts = {"task": task, "label_columns": columns}
+    facts = {"task": task, "label_columns": columns, "split_column": split_column}
     return dict(zip(files, zip(labels, splits, strict=True), strict=True)), facts

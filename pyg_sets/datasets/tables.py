@@ -68,6 +68,7 @@ def write_table(source: Path | Any, reading: Reading, writer: Writer, prefix: st
         "pos_columns": pos_columns,
         "split_column": split_column,
         "ignored_columns": ignored,
+        "decimal": sheet.decimal,
         "header_names": [] if sheet.has_header else sheet.names,
     }
 

@@ -13,7 +13,7 @@ from pyg_sets.transforms import RandomPoints
 @pytest.fixture(params=["classification", "regression", "element"])
 def dataset(request):
     random = np.random.default_rng(0)
-    bags = random.permutation(np.arange(8).repeat([1, 2, 90, 3, 1, 70, 5, 2]))
+    bags = random.permutation(np.arange(8).repeat([1, 2, 600, 3, 1, 70, 5, 2]))
     columns = {name: random.normal(size=len(bags)) for name in "abc"}
     columns |= {"bag": bags, "colour": random.choice(["red", "blue"], len(bags))}
     columns["label"] = (

@@ -267,6 +267,14 @@ def test_regression_from_a_table_of_labels_keeps_sizes(write, tmp_path):
         open_data(tmp_path / "data")
 
 
+def test_a_split_in_the_table_of_labels_comes_back(clouds, write):
+    rows = "".join(f"a/{i}.npy,cup,{'test' if i == 3 else 'train'}\n" for i in range(5))
+    write("data/labels.csv", "file,kind,fold\n" + rows)
+    data = open_data(clouds(classes="a"), split_column="fold")
+    again = open_data(clouds(classes="a"), schema=saved(data.schema))
+    assert tails(data.test) == tails(again.test) == ["a/3.npy"]
+
+
 def test_folders_of_bags(clouds, write, tmp_path):
     assert open_data(clouds("wide", columns=20)).schema.kind == "bags"
     narrow = open_data(clouds("narrow", columns=5), kind="bags")

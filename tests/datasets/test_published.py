@@ -177,3 +177,10 @@ def test_real_meshes(shared_data, tmp_path):
     assert data.labels.bincount().tolist() == [10] * 10 and data.class_names[6] == "night_stand"
     radii = data.batch(range(100)).pos.view(100, 1024, 3).norm(dim=2).amax(1)
     torch.testing.assert_close(radii, torch.ones(100))
+
+
+def test_real_parts(shared_data, tmp_path):
+    data = ShapeNetPart(tmp_path, source=shared_data / "ShapeNetPart", split="test")
+    batch = data.batch(range(411))
+    assert len(data) == 411 and batch.condition.any(0).all()
+    assert data.y_mask[batch.condition.argmax(1)[batch.batch], batch.y].all()

@@ -272,6 +272,13 @@ def test_an_ambiguous_comma_takes_an_option(write):
     assert [opened(path, decimal=d).schema.features[0].mean for d in ",."] == [1.234, 1234]
 
 
+def test_the_training_tables_decimal_mark_settles_later_doubt(write):
+    data = opened(write("t.csv", "bag;label;size\n1;a;1.000\n2;b;0,5\n"))
+    schema = Schema.from_dict(data.schema.to_dict())
+    for text in ("bag;size\n1;1.000\n", "bag,size\n1,1000.000\n"):
+        assert torch.equal(open_inputs(write("new.csv", text), schema)[0].x, data.train[0].x)
+
+
 @pytest.mark.parametrize(
     ("name", "set_column", "label_column", "bags", "rows", "columns"),
     [

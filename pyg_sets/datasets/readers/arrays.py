@@ -1,6 +1,7 @@
 """NPY, NPZ and PCD."""
 
 import codecs
+import functools
 import io
 import math
 import re
@@ -24,22 +25,26 @@ _TRIPLES = {
 
 def load_array(raw: bytes) -> np.ndarray:
     """The array in an NPY file, whose header is checked before anything is allocated."""
-    file = io.BytesIO(raw)
-    with damaged("an NPY file"):
-        old = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read(file)
+    start = raw.find(b"\n", 12) + 1
+    shape, fortran, dtype = _npy_header(raw[: min(start, 2**16)])
     if dtype.hasobject:
         raise ValueError("holds pickled Python objects, which are never loaded: save plain numbers")
     limits.check(max(shape, default=0), limits.MAX_ELEMENTS, "rows")
-    promised, found = math.prod(shape) * dtype.itemsize, len(raw) - file.tell()
+    promised, found = math.prod(shape) * dtype.itemsize, len(raw) - start
     if promised != found:
         cause = "is cut off" if found < promised else "holds more than one array"
         raise ValueError(f"{cause}: the header promises {promised:,} bytes, but {found:,} follow")
     with damaged("an NPY file"):
-        return np.frombuffer(raw, dtype, offset=file.tell()).reshape(
-            shape, order="F" if fortran else "C"
-        )
+        return np.frombuffer(raw, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
+
+
+@functools.lru_cache(maxsize=64)  # Parsing it takes longer than reading a cloud, and most agree.
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    file = io.BytesIO(header)
+    with damaged("an NPY file"):
+        old = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        return read(file)
 
 
 def read_npy(raw: bytes, hints: Hints) -> Cloud:

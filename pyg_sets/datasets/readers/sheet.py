@@ -125,6 +125,7 @@ def parse_sheet(
     header: bool | None = None,
     expected: str | None = None,
     decimal: str | None = None,
+    usual_decimal: str | None = None,
     unnamed: Callable[[int], Sequence[str]] | None = None,
     as_text: Callable[[list[str]], Collection[str]] | None = None,
 ) -> Sheet:
@@ -134,6 +135,7 @@ def parse_sheet(
         header: Whether the first row names the columns; by default its cells decide.
         expected: A name that the header should have, which finds it under any title.
         decimal: The decimal mark; by default the numbers decide.
+        usual_decimal: The mark to assume where they do not.
         unnamed: Names for a table of this width without a header.
         as_text: Given the names, those of the columns that must keep their spelling.
     """
@@ -166,6 +168,8 @@ def parse_sheet(
         names += [""] * (width - used)
     cells = [cell for _, row in rows[header:] for cell in row if "," in cell or "." in cell]
     decimal = decimal or decimal_mark(cells[:5000])
+    if decimal is None and usual_decimal != separator:
+        decimal = usual_decimal
     if decimal is None and separator == ";" and not any("." in cell for cell in cells):
         decimal = ","
 

@@ -48,6 +48,7 @@ def load_sheet(source: Path | bytes | Any, reading: Reading) -> Sheet:
         header=reading.header,
         expected=reading.set_column,
         decimal=reading.decimal,
+        usual_decimal=reading.usual_decimal,
         unnamed=unnamed,
         as_text=as_text,
     )
