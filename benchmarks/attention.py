@@ -34,7 +34,7 @@ def plain(module: nn.Module) -> nn.Module:
 
 
 class DenseBlock(nn.Module):
-    """An attention block without norms on ``[sets, elements, channels]``, by torch's fused kernel."""
+    """An attention block without norms on ``[sets, elements, channels]``, with fused attention."""
 
     def __init__(self, block: layers.AttentionBlock) -> None:
         super().__init__()

@@ -42,7 +42,7 @@ class SetTransformer(SetModel):
         check_channels(width=width, depth=depth)
         # So that inputs can grow, a linear map must come before any norm or identity skip.
         embeds = form == "transformer" or norm == "pre"
-        self.embed = Dense(in_channels, width, act=None) if embeds else None
+        self.stem = Dense(in_channels, width, act=None) if embeds else None
         options: dict[str, Any] = {"heads": heads, "form": form, "norm": norm}
         self.blocks = nn.ModuleList(
             SelfAttention(channels, width, **options)
@@ -56,7 +56,7 @@ class SetTransformer(SetModel):
 
     def encode(self, x: Tensor, sets: SetLayout, condition: Tensor | None) -> Encoding:
         x, grouped = sets.sort(x), sets.grouped()
-        x = x if self.embed is None else self.embed(x)
+        x = x if self.stem is None else self.stem(x)
         for block in self.blocks:
             x = block(x, grouped)
         x = self.dropout(x)
@@ -65,8 +65,8 @@ class SetTransformer(SetModel):
 
     def input_sites(self) -> list[InputSite]:
         first: Any = self.blocks[0]
-        if self.embed is not None:
-            readers = [self.embed]
+        if self.stem is not None:
+            readers = [self.stem]
         elif isinstance(first, InducedAttention):
             readers = [first.gather.key, first.gather.value, first.spread.query]
         else:

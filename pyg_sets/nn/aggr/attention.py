@@ -12,7 +12,7 @@ from pyg_sets.ops.weighted import gated_scores
 
 
 class AttentionPool(SetAggregation):
-    r"""A weighted mean, in which each head's learned query weighs that head's share of the channels.
+    r"""A weighted mean, in which each head's learned query weighs its share of the channels.
 
     .. math:: y^h = \sum_j \operatorname{softmax}_j(q_h \cdot k_j) \, x_j^h
 

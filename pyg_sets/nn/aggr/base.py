@@ -72,7 +72,7 @@ def zero_empty(out: Tensor, sets: SetLayout) -> Tensor:
 def pool_matrices(
     pool: Callable[[Tensor, SetLayout], Tensor], x: Tensor, sets: SetLayout
 ) -> Tensor:
-    """Apply a pool of ``[elements, channels]`` at each position of ``[elements, ..., channels]``."""
+    """Run a pool of ``[elements, channels]`` at each position of ``[elements, ..., channels]``."""
     if x.dim() < 2:
         raise ValueError(f"expected x of shape [elements, ..., channels], got {list(x.shape)}")
     if x.dim() == 2:

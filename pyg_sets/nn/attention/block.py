@@ -130,12 +130,12 @@ class AttentionBlock(MessagePassing):
         return ops.weighted_sum(inputs, weights, neighbours)
 
     def from_seeds(self, seeds: Tensor, source: Tensor, sets: SetLayout) -> Tensor:
-        """The same few ``seeds`` attend to every set: the result is ``[sets, seeds, out_channels]``."""
+        """The same few ``seeds`` attend to every set, giving ``[sets, seeds, out_channels]``."""
         attend = self._attend_folded if self._folds(len(seeds), sets) else self._attend_repeated
         return self._run(seeds, source, lambda query, source: attend(query, source, sets))
 
     def _folds(self, seeds: int, sets: SetLayout) -> bool:
-        """Folding saves projecting each element; it makes pairs dearer, and projects each result."""
+        """Folding saves projecting each element; it makes pairs dearer and projects results."""
         wide, width = self.source_channels, self.out_channels
         saved = 2 * (wide * width - seeds * (self.heads * wide - width))
         if torch.compiler.is_compiling():  # One graph must serve all sizes.

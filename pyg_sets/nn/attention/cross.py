@@ -11,7 +11,7 @@ from pyg_sets.ops.attention import paired_layouts
 
 
 class CrossAttention(AttentionBlock):
-    r"""A transformer block in which each element of ``x`` attends to its set's partner in ``source``.
+    r"""A transformer block in which each set in ``x`` attends to its partner in ``source``.
 
     .. math:: A_i = \sum_j \operatorname{softmax}_j(Q x_i \cdot K s_j / \sqrt{d}) \, V s_j
 
