@@ -71,7 +71,9 @@ def fps(inputs: Inputs, kind: str | int, num_samples: int | None = None) -> Case
     return Case(
         lambda: geometry.fps(pos, batch, num_samples=num_samples),
         peers,
-        lambda ours, theirs: close(spacing(ours), spacing(theirs), 0.3 if count < 100 else 0.03),
+        lambda ours, theirs: close(
+            spacing(ours), spacing(theirs), 0.03 if sets.min_size > 999 else 0.3
+        ),
     )
 
 

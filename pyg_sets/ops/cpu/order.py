@@ -84,7 +84,7 @@ def distribute(
             high = key if key > high else high
         if low == high:
             continue
-        bins = fineness * np.int64(last - first) // slack
+        bins: Any = fineness * np.int64(last - first) // slack
         bins = bins if bins < _MAX_BINS else _MAX_BINS
         boost = 1.0 if high - low > 1e-200 else 1e200  # Or the scale could overflow.
         scale = (bins - 0.5) / ((high - low) * boost)
@@ -169,7 +169,7 @@ def _order_sets(
                             top += 3
                         start = i
 
-        bits = np.int64(0)
+        bits: Any = np.int64(0)
         while 1 << bits < size:
             bits += 1
         for rank in range(size):

@@ -93,9 +93,9 @@ def box_distances(
     """Squared distances to a node's boxes. Rounding keeps each at most that to a point inside."""
     dim = centres.shape[1]
     i, j = node * dim * LANES, inner * dim * LANES
-    x = _outside(load(low, i), load(high, j), centre[0])
-    y = _outside(load(low, i + LANES), load(high, j + LANES), centre[1])
-    z = _outside(load(low, i + 2 * LANES), load(high, j + 2 * LANES), centre[2])
+    x = outside(load(low, i), load(high, j), centre[0])
+    y = outside(load(low, i + LANES), load(high, j + LANES), centre[1])
+    z = outside(load(low, i + 2 * LANES), load(high, j + 2 * LANES), centre[2])
     total = x * x + y * y + z * z
     for axis in range(3, dim):
         at = centres[row, axis]
@@ -106,8 +106,29 @@ def box_distances(
 
 
 @inlined
-def _outside(low: Any, high: Any, at: Any) -> Any:
+def outside(low: Any, high: Any, at: Any) -> Any:
+    """How far ``at`` lies outside each interval."""
     return greater(greater(low - at, at - high), 0.0)
+
+
+@helper
+def cut_across(
+    pos: Any, base: int, keys: Any, rows: Any, start: int, stop: int, width: int, space: Any
+) -> int:
+    """Sort 16 or more ``rows`` into slabs of ``width`` along their widest axis, and return it."""
+    best, widest = 0, -1.0
+    for axis in range(pos.shape[1]):
+        low, high = np.inf, -np.inf
+        for i in range(start, stop, (stop - start) // 16):
+            value = np.float64(pos[base + rows[i], axis])
+            low = value if value < low else low
+            high = value if value > high else high
+        if high - low > widest:
+            best, widest = axis, high - low
+    for i in range(start, stop):
+        keys[i] = clip(np.float64(pos[base + rows[i], best]))
+    distribute(keys, rows, start, stop, width >> 2, np.int64(4), space)
+    return best
 
 
 @helper
@@ -134,23 +155,11 @@ def _split_sets(
         while top:
             top -= 2
             start, stop = np.int64(stack[top]), np.int64(stack[top + 1])
-            # Cut across the axis on which a few points spread most.
-            best, widest = 0, -1.0
-            for axis in range(pos.shape[1]):
-                low, high = np.inf, -np.inf
-                for i in range(start, stop, (stop - start) // 16):
-                    value = np.float64(pos[base + rows[i], axis])
-                    low = value if value < low else low
-                    high = value if value > high else high
-                if high - low > widest:
-                    best, widest = axis, high - low
-            for i in range(start, stop):
-                keys[i] = clip(np.float64(pos[base + rows[i], best]))
             # Up to 16 slabs save passes; the last cuts make only 4, which keeps leaves round.
             part = grain
             while part * (4 if part < 256 else 16) < stop - start:
                 part *= 4 if part < 256 else 16
-            distribute(keys, rows, start, stop, part >> 2, np.int64(4), space)
+            cut_across(pos, base, keys, rows, start, stop, part, space)
             for i in range(start, stop, part):
                 end = i + part if i + part < stop else stop
                 if end - i > grain:

@@ -77,7 +77,7 @@ def _sample_set(
             path[depth], pending[depth] = node, todo & (todo - 1)
             node = child[node - num_leaves] + first_lane(todo)
             depth += 1
-        row = np.int64(winner)
+        row = int(np.int64(winner))
         chosen[slot] = base + row
 
 

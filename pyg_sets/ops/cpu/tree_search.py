@@ -104,7 +104,7 @@ def _search_centres(
         while True:
             if top == 0 and found < k and guess < np.inf:
                 guess, bound, cutoff = np.inf, splat(low, reach), splat(rows, NO_ROW)
-                stack[0], stack_scores[0], top, found = roots[s], 0.0, 1, 0
+                stack[0], stack_scores[0], top, found = roots[s], 0.0, np.int64(1), np.int64(0)
                 sure = sure if ball else bound
             if top == 0 or found >= crowd:
                 _sort(ball, scores, hits, found, ranks, by_rank, sorted_hits)

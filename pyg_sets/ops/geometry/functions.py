@@ -191,8 +191,6 @@ def _coordinates(name: str, x: Tensor, cosine: bool = False) -> Tensor:
 
 def _in_canonical_order(x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
     order = canonical_order(x, sets)
-    if x.is_cpu and not torch.compiler.is_compiling():  # Quicker than `index_select` on short rows.
-        return torch.from_numpy(x.numpy().take(order.numpy(), 0)), order
     return x.index_select(0, order), order
 
 
@@ -242,13 +240,13 @@ def _edges(
             index, count = nearest_neighbours(pos, centres, sets, centre_sets, slots)
         else:
             index, count = ball_neighbours(pos, centres, sets, centre_sets, r, slots)
-        again = (count == slots).nonzero()[:, 0] if slots < k else ()
-        if len(again):
+        again = (count == slots).nonzero()[:, 0] if slots < k else None
+        if again is not None:
             count = count.index_fill(0, again, 0)
         # A table that lacks its own centre is full, so one neighbour goes in either case.
         count = (count - 1).clamp_(min=0) if skip_self else count
         pieces.append(edge_rows(index, count, order, names, skip_self, flip))
-        if len(again) == 0:
+        if again is None or len(again) == 0:
             break
         centres, names, slots = centres[again], names[again], min(4 * slots, k)
         centre_sets = SetLayout.of(centres, centre_sets.batch[again], size=sets.num_sets)
