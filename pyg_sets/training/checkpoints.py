@@ -124,7 +124,7 @@ class Checkpoints(Checkpoint):
             if hasattr(signal, "SIGCONT"):  # Time spent under Ctrl-Z is no training time.
                 signal.signal(signal.SIGCONT, self._schedule.skip_pause)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self._schedule.step % self._schedule.steps_per_epoch and not trainer.should_stop:
             self._save_if_due(trainer, self._age() >= WITHIN_EPOCH)
 

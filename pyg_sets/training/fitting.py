@@ -107,10 +107,7 @@ def fit(
     sample = fetch(train, np.unique(np.linspace(0, len(train) - 1, 16).astype(int)))
     if recipe.subsample is None:
         recipe = replace(recipe, subsample=_default_subsample(model, sample))
-    if isinstance(augment, bool):
-        transform = default_augment(train) if augment else None
-    else:
-        transform = augment
+    transform = default_augment(train) if augment is True else augment or None
     optimizer = make_optimizer(model, recipe) if optimizer is None else optimizer
 
     plan = BatchPlan(train, recipe.batch_size, 0, processes=_count(options))

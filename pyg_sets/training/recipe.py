@@ -56,10 +56,10 @@ class Recipe:
             value = getattr(self, name)
             if value is None and name in ("epochs", "minutes", "subsample", "seed"):
                 continue
-            if not (isinstance(value, kind) and allowed(value)):
+            if isinstance(value, bool) or not (isinstance(value, kind) and allowed(value)):
                 raise ValueError(f"{name} must be {expected}, got {value!r}")
             # NumPy's numbers would not go into JSON or a checkpoint.
-            object.__setattr__(self, name, int(value) if kind is Integral else float(value))
+            object.__setattr__(self, name, (int if kind is Integral else float)(str(value)))
 
 
 def make_optimizer(model: Module, recipe: Recipe) -> torch.optim.AdamW:

@@ -57,7 +57,9 @@ class Joined(SetDataset):
         layouts, blocks = [], []
         for owner in np.unique(owners):
             part = self._parts[owner]
-            sets, tensors = part._gather(part._selected()[ids[owners == owner] - self._starts[owner]])
+            sets, tensors = part._gather(
+                part._selected()[ids[owners == owner] - self._starts[owner]]
+            )
             layouts.append(sets)
             blocks.append(self._padded(sets, tensors))
         if len(blocks) == 1:
@@ -65,7 +67,9 @@ class Joined(SetDataset):
         # Each part gathers its own sets at once; then all go back into the order of `ids`.
         sizes, back = np.concatenate([sets.host_sizes for sets in layouts]), np.argsort(grouped)
         sets = SetLayout.from_sizes(sizes[back], layouts[0].device)
-        host = torch.from_numpy(np.stack([back, (sizes.cumsum() - sizes)[back] - sets.host_ptr[:-1]]))
+        host = torch.from_numpy(
+            np.stack([back, (sizes.cumsum() - sizes)[back] - sets.host_ptr[:-1]])
+        )
         by_set, shifts = host.to(sets.device, non_blocking=sets.device.type == "cuda")
         by_element = torch.arange(sets.num_elements, device=sets.device) + shifts[sets.batch]
         per_set = ("condition",) if self.schema.task == "element" else ("condition", "y")

@@ -80,8 +80,9 @@ def train(
     if unknown := sorted(options.keys() - _RECIPE - _FIT - _DATA):
         raise TypeError(f"train has no option {unknown[0]!r}")
     folder = RunFolder(out, "-".join(filter(None, (_stem(data), model))), resume, overwrite)
-    given = {"data": _recorded(data), "model": model, "model_options": model_options}
-    given |= {"rotate": rotate} | options
+    given = dict(
+        data=_recorded(data), model=model, model_options=model_options, rotate=rotate, **options
+    )
     settings = _settings(folder.settings(), {k: v for k, v in given.items() if v is not None})
     if data is None and settings.get("data") == _IN_MEMORY:
         raise ValueError(f"the run in {folder.path} had its data in memory: pass that data again")

@@ -66,7 +66,7 @@ class Schedule(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.seed = trainer.strategy.broadcast(self.seed)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.scale_lr(lr_factor(self.fraction))
         seed, device = mix(self.seed, self.step, trainer.global_rank), pl_module.device
         # `torch.manual_seed` also records a traceback for each absent backend, which is slow.
@@ -74,7 +74,7 @@ class Schedule(Callback):
         if device.type != "cpu":
             torch.get_device_module(device).manual_seed(seed)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.step += 1
         # The clock starts after the first step, which compiles kernels.
         now = monotonic()
@@ -111,7 +111,7 @@ class NormWarmUp(Callback):
             if isinstance(norm, BatchNorm1d) and norm.momentum and norm.track_running_stats
         }
 
-    def on_train_batch_start(self, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, *_: Any) -> None:
         if self._schedule.step <= _NORM_STEPS:
             for norm, momentum in self._momenta.items():
                 seen = int(norm.num_batches_tracked)  # type: ignore[arg-type]
@@ -132,7 +132,7 @@ class LossWatch(Callback):
         self._unread: list[Tensor] = []
         self._total, self._count = 0.0, 0
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         self._unread.append(outputs["loss"])
         if pl_module.device.type == "cpu" or len(self._unread) >= _STEPS_BETWEEN_READS:
             self.check(trainer)
@@ -194,7 +194,7 @@ class ProgressBar(Callback):
                 disable=None,
             )
 
-    def on_train_batch_end(self, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, *_: Any) -> None:
         if self._bar is None:
             return
         fraction = self._schedule.fraction
@@ -212,7 +212,7 @@ class ProgressBar(Callback):
             self._bar.set_description_str(self._status())
             self._bar.close()
 
-    def on_exception(self, *_: Any) -> None:  # type: ignore[override]
+    def on_exception(self, *_: Any) -> None:
         if self._bar is not None:
             self._bar.close()
 

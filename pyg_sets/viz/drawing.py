@@ -13,6 +13,7 @@ TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Keywords for every text that holds a user's name: ``$5 to $10`` is no formula."""
 
 GREY, ACCENT, BLUE = "#b8bec6", "#d1342f", "#2a6fb0"
+_MOST_POINTS = 20_000
 _TURN, _TILT = np.radians(35), np.radians(22)
 
 
@@ -63,7 +64,7 @@ def project(pos: np.ndarray, up_axis: int) -> np.ndarray:
     return np.column_stack([right, up * cos - near * sin, near * cos + up * sin])
 
 
-def draw_cloud(ax: Axes, seen: np.ndarray, colours: Any = GREY, size: float = 1.0) -> None:
+def draw_cloud(ax: Axes, seen: np.ndarray, colours: Any = GREY) -> None:
     """Projected points, far ones first and darker. ``colours`` is one, or a row for each point."""
     ax.set_axis_off()
     ax.set_aspect("equal")
@@ -72,9 +73,10 @@ def draw_cloud(ax: Axes, seen: np.ndarray, colours: Any = GREY, size: float = 1.
     rgba = np.array(np.broadcast_to(to_rgba_array(colours), (len(seen), 4)))
     depth = seen[:, 2].max() - seen[:, 2]
     rgba[:, :3] *= 1 - 0.35 * depth[:, None] / (depth.max() or 1)
-    order = np.argsort(seen[:, 2])
-    area = size * np.clip(6000 / len(seen), 0.3, 14)
-    ax.scatter(*seen[order, :2].T, c=rgba[order], s=area, linewidths=0)
+    order = np.random.default_rng(0).permutation(len(seen))[:_MOST_POINTS]
+    order = order[np.argsort(seen[order, 2])]
+    area = np.clip(6000 / len(order), 0.6, 14)
+    ax.scatter(seen[order, 0], seen[order, 1], c=rgba[order], s=area, linewidths=0)
     low, high = seen[:, :2].min(0), seen[:, :2].max(0)
     middle, reach = (low + high) / 2, 0.54 * (high - low).max() or 1
     ax.set(xlim=middle[0] + np.array([-reach, reach]), ylim=middle[1] + np.array([-reach, reach]))

@@ -130,15 +130,15 @@ def balls(model: SetModel, data: Data, *, shown: int = 4, up_axis: int = 2) -> F
     for ax, part in zip(axes, partitions, strict=True):
         centres, neighbours, counts = map(array, (part.centres, part.neighbours, part.counts))
         draw_cloud(ax, seen, "#e3e6ea")
-        ax.scatter(*seen[centres, :2].T, c="#30343a", s=3, linewidths=0)
+        ax.scatter(seen[centres, 0], seen[centres, 1], c="#30343a", s=3, linewidths=0)
         for i, colour in zip(
             _far_apart(seen[centres, :2], shown), class_colours(shown), strict=False
         ):
-            centre = seen[centres[i], :2]
-            ax.scatter(*seen[neighbours[i, : counts[i]], :2].T, color=colour, s=12, linewidths=0)
-            ax.scatter(*centre, color=colour, s=40, edgecolors="black", zorder=3)
+            (x, y, _), members = seen[centres[i]], seen[neighbours[i, : counts[i]]]
+            ax.scatter(members[:, 0], members[:, 1], color=colour, s=12, linewidths=0)
+            ax.scatter(x, y, color=colour, s=40, edgecolors="black", zorder=3)
             if part.r is not None:
-                ax.add_patch(Circle(centre, part.r, fill=False, color=colour, linewidth=1.2))
+                ax.add_patch(Circle((x, y), part.r, fill=False, color=colour, linewidth=1.2))
         ax.autoscale()
         scale = "nearest" if part.r is None else f"radius {part.r:.3g}"
         facts = f"{len(centres):,} centres, {np.median(counts):.0f} neighbours (median)"
