@@ -1,5 +1,6 @@
 """Whole point-cloud models: a training step and inference."""
 
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -12,7 +13,7 @@ from pyg_sets import create_model
 from pyg_sets.data import SetLayout
 from pyg_sets.ops.geometry import canonical_order
 
-POINTNET = {"dense": peers.DensePointNet, "dense conv": partial(peers.DensePointNet, conv=True)}
+POINTNET = {"dense": peers.DensePointNet, "Conv1d": partial(peers.DensePointNet, conv=True)}
 HIERARCHY = {"dense": peers.Hierarchy}
 if find_spec("torch_cluster"):
     HIERARCHY["PyG"] = partial(peers.Hierarchy, scale=peers.PyGScale)
@@ -71,6 +72,7 @@ def model_case(name: str, training: bool, clouds: int, points: int, inputs: Inpu
                 close(model.eval()(data), rival.eval()(pos))
             rival.searches = peers.Searches
     networks = {key: (rival, lambda module: module(pos)) for key, rival in rivals.items()}
+    inputs = replace(inputs, compiled=inputs.compiled and clouds == 32)
     make = steps.training if training else steps.inference
     return make(inputs, (model, lambda module: module(data)), networks, check=check, flops=flops)
 

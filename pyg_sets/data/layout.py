@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_SETS = 100_000_000
+MAX_TRACED_SIZE = 2**30
 
 
 class SetLayout:
@@ -89,8 +90,9 @@ class SetLayout:
         return SetLayout.of(x, batch, size=None if ptr is None else ptr.numel() - 1)
 
     @staticmethod
+    @torch.compiler.disable
     def from_sizes(
-        sizes: Sequence[int] | np.ndarray, device: torch.device | str = "cpu"
+        sizes: Sequence[int] | np.ndarray | Tensor, device: torch.device | str = "cpu"
     ) -> "SetLayout":
         """Consecutive sets of the given sizes."""
         counts = _integers("sizes", sizes)
@@ -106,6 +108,21 @@ class SetLayout:
         ptr = torch.arange(num_sets + 1, device=device) * size
         return SetLayout(ptr, None, num_sets * size, size, size)
 
+    @staticmethod
+    def traced(sizes: Tensor, num_elements: int | None = None) -> "SetLayout":
+        """Consecutive sets in a program for ``torch.export``, where only a tensor has the sizes.
+
+        The layout is not checked, has no sizes on the host, and allows for every size from 0 up.
+        """
+        if num_elements is None:
+            num_elements = sizes.sum().item()  # type: ignore[assignment]
+            torch._check(num_elements >= 0)  # type: ignore[operator]
+        assert num_elements is not None
+        ends = sizes.cumsum(0)
+        marks = ends.new_zeros(num_elements + 1).scatter_add(0, ends, torch.ones_like(ends))
+        ptr, batch = torch.cat([ends.new_zeros(1), ends]), marks.cumsum(0)[:-1]
+        return SetLayout(ptr, None, num_elements, 0, MAX_TRACED_SIZE, batch)
+
     @property
     def device(self) -> torch.device:
         return self.ptr.device
@@ -114,6 +131,8 @@ class SetLayout:
     def host_ptr(self) -> np.ndarray:
         """``ptr`` as a NumPy array."""
         if self._host_ptr is None:
+            if self.equal_size is None:
+                raise RuntimeError("this layer needs sizes on the host, so it cannot be exported")
             self._host_ptr = np.arange(self.num_sets + 1, dtype=np.int64) * self.max_size
         return self._host_ptr
 

@@ -1,7 +1,7 @@
 """PointNet++'s set abstraction (Qi et al., 2017): sample centres, group, and pool each group."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ def order_points(x: Tensor | None, pos: Tensor, sets: SetLayout) -> Points:
         raise ValueError(
             f"pos must be floating-point [elements, dimensions], got {pos.dtype} {list(pos.shape)}"
         )
-    if x is not None and (x.dim() != 2 or len(x) != len(pos)):
+    if x is not None and (x.dim() != 2 or x.size(0) != pos.size(0)):
         raise ValueError(f"x must be [{len(pos)}, channels] to match pos, got {list(x.shape)}")
     rows = geometry.canonical_order(pos, sets, x)
     x = None if x is None else x.index_select(0, rows)
@@ -162,23 +162,26 @@ class SetAbstraction(MessagePassing):
     def _pool_edges(
         self, mlp: SharedMLP, points: Points, centres: Tensor, neighbours: Neighbours
     ) -> Tensor:
-        step = max(len(centres), 1)
+        tiles: Iterable[tuple[Tensor, ...]] = [(centres, *neighbours)]
         if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or _training(mlp)):
             entries = neighbours.index.size(1) * mlp[0].linear.out_features
             step = grouping.centres_per_tile(centres, entries)
-            mlp = mlp.folded() if step < len(centres) else mlp
+            if step < len(centres):
+                tiles = zip(*(rows.split(step) for rows in (centres, *neighbours)), strict=True)
+                mlp = mlp.folded()
         table = None if points.x is None else mlp[0].project(points.x, centres.size(1))
-        tiles = []
-        for pos, index, count in zip(*(t.split(step) for t in (centres, *neighbours)), strict=True):
+        outs = []
+        for pos, index, count in tiles:
             source, offset, sets, mask = grouping.edges(points.pos, pos, Neighbours(index, count))
             offset = offset if self.offset_unit == 1 else offset / self.offset_unit
             lookup = None if table is None else ops.Lookup(table, source)
-            tiles.append(mlp.pool(offset, sets, lookup=lookup, mask=mask))
-        return tiles[0] if len(tiles) == 1 else torch.cat(tiles)
+            outs.append(mlp.pool(offset, sets, lookup=lookup, mask=mask))
+        return outs[0] if len(outs) == 1 else torch.cat(outs)
 
     def _check_radius(self, points: Points, neighbours: Neighbours) -> None:
         """Warn once. It waits for the device, so it runs on the first sizeable batch alone."""
-        if self.k > 1 and points.batch.num_elements >= 256 * points.batch.num_sets > 0:
+        real = type(neighbours.count) is Tensor and not neighbours.count.is_meta
+        if real and self.k > 1 and points.batch.num_elements >= 256 * points.batch.num_sets > 0:
             self.radius_checked = True
             alone = float((neighbours.count == 1).float().mean())
             if alone > 0.5:

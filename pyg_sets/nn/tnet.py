@@ -67,4 +67,6 @@ def orthogonality_penalty(matrices: Tensor) -> Tensor:
     with without_autocast(matrices):
         matrices = at_least_float32(matrices)
         identity = torch.eye(matrices.size(1), dtype=matrices.dtype, device=matrices.device)
-        return (identity - matrices @ matrices.mT).square().sum() / max(len(matrices), 1)
+        return (identity - matrices @ matrices.mT).square().sum() / torch.sym_max(
+            matrices.size(0), 1
+        )

@@ -1,5 +1,6 @@
 """The choice between the Numba kernels and the torch code that runs on any device."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -9,10 +10,18 @@ from torch import Tensor
 
 _portable = False
 
+# Whether linear + max on CUDA runs as one Triton kernel. It is off until a card has timed it.
+fused_cuda = os.environ.get("PYG_SETS_FUSED_CUDA") == "1"
+
 
 def use_kernels(x: Tensor) -> bool:
     """Whether ``x``, widened to at least float32, goes to the Numba kernels."""
-    return x.is_cpu and x.is_floating_point() and not _portable
+    return x.is_cpu and x.is_floating_point() and not (_portable or torch.compiler.is_exporting())
+
+
+def use_fused_cuda(x: Tensor) -> bool:
+    """Whether the Triton kernel for linear + max takes ``x``."""
+    return fused_cuda and x.is_cuda and x.dtype != torch.float64
 
 
 @contextmanager
@@ -26,16 +35,20 @@ def portable(enabled: bool = True) -> Iterator[None]:
         _portable = before
 
 
+def in_autocast(x: Tensor) -> bool:
+    """Whether autocast is on for the device of ``x``."""
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     """A context for code that has already chosen its dtypes."""
-    device = x.device.type
-    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if active else nullcontext()
+    return torch.autocast(x.device.type, enabled=False) if in_autocast(x) else nullcontext()
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     """Whether autograd would record an operation on these tensors."""
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    recording = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    return recording and any(t is not None and t.requires_grad for t in tensors)
 
 
 def refuse_second_derivative(name: str) -> None:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from pyg_sets.data import SetLayout, Sets
 from pyg_sets.ops.affine import affine, affine_max
-from pyg_sets.ops.backend import use_kernels, without_autocast
+from pyg_sets.ops.backend import in_autocast, use_kernels, without_autocast
 from pyg_sets.ops.library import at_least_float32
 from pyg_sets.ops.norm import AffineMap, batch_norm, fold, uses_batch_statistics
 from pyg_sets.ops.pooling import pool
@@ -146,8 +146,7 @@ def linear_max(
     if not (fuses and _never_falls(act)):
         lookup = None if context is None else Lookup(context, sets.batch)
         rows = linear(x, weight, bias, norm=norm, act=act, lookup=lookup, mask=mask)
-        out, winners = pool(rows, sets, return_winners=True)
-        return (out, winners) if return_winners else out
+        return pool(rows, sets, return_winners=True) if return_winners else pool(rows, sets)
 
     grouped, mask = sets.grouped(), None if mask is None else sets.sort(mask)
     lookup = None if context is None else Lookup(context, grouped.batch)
@@ -171,9 +170,7 @@ def _check(
             f"expected x of shape [elements, {weight.size(-1)}] for a weight of shape "
             f"{list(weight.shape)}, got {list(x.shape)}"
         )
-    if x.dtype != weight.dtype and not (
-        x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
-    ):
+    if x.dtype != weight.dtype and not (x.is_floating_point() and in_autocast(x)):
         raise TypeError(f"x is {x.dtype} but the weights are {weight.dtype}: convert one of them")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape [{len(weight)}], got {list(bias.shape)}")
@@ -189,12 +186,14 @@ def _check(
 
 
 def _many_rows(x: Tensor) -> bool:
+    if torch.compiler.is_exporting():  # The plain form suits every size and every runtime.
+        return False
     return len(x) >= max(_FEWEST_ROWS, _ROWS_PER_CHANNEL * x.size(1))
 
 
 def _folds(x: Tensor, norm: Function, mask: Tensor | None, pooled: bool) -> bool:
     """Whether to fold ``norm`` into the weights."""
-    if type(norm) is not nn.BatchNorm1d or len(x) == 0:
+    if type(norm) is not nn.BatchNorm1d or torch.compiler.is_exporting() or len(x) == 0:
         return False
     if not uses_batch_statistics(norm, len(x)):
         return _many_rows(x)
@@ -229,7 +228,7 @@ def _map(
     device, dtype = x.device.type, weight.dtype
     if use_kernels(x):  # The kernels have no half precision, so autocast leaves them in float32.
         x = at_least_float32(x).to(at_least_float32(weight).dtype)
-    elif torch.is_autocast_enabled(device) and dtype != torch.float64:
+    elif in_autocast(x) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
     with without_autocast(x):
         weight = at_least_float32(weight)

@@ -32,7 +32,7 @@ class Edges(NamedTuple):
 def edges(pos: Tensor, centres: Tensor, neighbours: Neighbours) -> Edges:
     """Each neighbour's row in ``pos`` and its offset from its centre."""
     index, count = neighbours
-    used = torch.arange(index.size(1), device=index.device) < count.unsqueeze(1)
+    used = neighbours.used()
     if use_kernels(pos):
         source, sets = _used_slots(index, count, used)
         return Edges(source, pos.index_select(0, source) - broadcast(centres, sets), sets, None)

@@ -38,7 +38,7 @@ def uses_batch_statistics(norm: BatchNorm1d, rows: int) -> bool:
 
 def batch_norm(z: Tensor, norm: BatchNorm1d) -> Tensor:
     """``norm(z)``, also for a single row."""
-    if uses_batch_statistics(norm, len(z)) or not norm.training:
+    if not norm.training or uses_batch_statistics(norm, len(z)):
         return norm(z)
     assert norm.running_mean is not None and norm.running_var is not None
     # Copies, since the backward pass needs these values and another call may update them.

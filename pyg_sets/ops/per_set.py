@@ -16,7 +16,7 @@ def set_matmul(
             [5.],
             [5.]])
     """
-    sets = SetLayout.of(x, batch, ptr, len(matrices))
+    sets = SetLayout.of(x, batch, ptr, matrices.size(0))
     if x.dim() != 2 or matrices.dim() != 3 or matrices.size(1) != x.size(1):
         raise ValueError(
             f"expected [elements, a] and [sets, a, b], got {list(x.shape)} and "
@@ -24,6 +24,8 @@ def set_matmul(
         )
     if sets.order is None and sets.equal_size is not None:
         return (x.reshape(sets.num_sets, sets.equal_size, x.size(1)) @ matrices).flatten(0, 1)
+    if torch.compiler.is_exporting():
+        return (x.unsqueeze(1) @ matrices.index_select(0, sets.batch)).squeeze(1)
     # Cut each set into blocks of one length. Padding only each set's last block at most doubles
     # the rows, however the sizes are spread.
     length = max(len(x) // (2 * sets.num_sets), min(x.size(1), len(x) // sets.num_sets), 1)

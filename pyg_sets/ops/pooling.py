@@ -83,10 +83,10 @@ def pool(
         raise TypeError(f"{reduce} needs floating-point values, got {x.dtype}")
     else:
         rows = _matrix(x if extreme else x.long())
-    if extreme:
+    if return_winners:
         out, winners = _extreme(rows, sets, reduce)
     else:
-        out = _AVERAGES[reduce](rows, sets)
+        out = _peak(rows, sets, reduce) if extreme else _AVERAGES[reduce](rows, sets)
     out = _like(out, x) if x.is_floating_point() else _unflatten(out, x)
     return (out, _unflatten(winners, x)) if return_winners else out
 
@@ -170,6 +170,8 @@ class _Linear(torch.autograd.Function):
 
 
 def _sum(x: Tensor, sets: SetLayout) -> Tensor:
+    if sets.order is None and sets.equal_size:  # A reshape, whose gradient is only a view.
+        return scatter.set_sum(x, sets)
     if needs_grad(x):
         return _Linear.apply(x, sets, True)
     if use_kernels(x):
@@ -212,13 +214,19 @@ def _extreme(x: Tensor, sets: SetLayout, reduce: str) -> tuple[Tensor, Tensor]:
     return scatter.set_extreme(x, sets, reduce)
 
 
+def _peak(x: Tensor, sets: SetLayout, reduce: str) -> Tensor:
+    if torch.compiler.is_exporting():
+        return scatter.exported_extreme(x, sets, reduce)
+    return _extreme(x, sets, reduce)[0]
+
+
 def _mean(x: Tensor, sets: SetLayout) -> Tensor:
     return _sum(x, sets) / (sets.equal_size or sets.sizes.clamp(min=1).unsqueeze(1))
 
 
 def _std(x: Tensor, sets: SetLayout) -> Tensor:
     # Offsets from one of the set's own values are exactly 0 where the set is constant.
-    offsets = x - _broadcast(_extreme(x.detach(), sets, "max")[0], sets)
+    offsets = x - _broadcast(_peak(x.detach(), sets, "max"), sets)
     variance = _mean((offsets - _broadcast(_mean(offsets, sets), sets)).square(), sets)
     flat = variance == 0  # The root has no finite slope there.
     return variance.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)
@@ -226,7 +234,7 @@ def _std(x: Tensor, sets: SetLayout) -> Tensor:
 
 def _exponentials(x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
     """``exp(x − shift)`` and the shift of each set that keeps it in range."""
-    peak = _extreme(x.detach(), sets, "max")[0]
+    peak = _peak(x.detach(), sets, "max")
     shift = peak.masked_fill(peak.isinf(), 0)
     return (x - _broadcast(shift, sets)).exp(), shift
 

@@ -22,10 +22,9 @@ def _reduce(x: Tensor, sets: SetLayout, reduce: str) -> Tensor:
         from torch_scatter import segment_csr
 
         return segment_csr(sets.sort(x), sets.ptr, reduce=reduce)
-    out = x.new_zeros(sets.num_sets, x.size(1))
+    out, index = x.new_zeros(sets.num_sets, x.size(1)), sets.batch.unsqueeze(1).expand_as(x)
     if reduce == "sum":
-        return out.index_add(0, sets.batch, x)
-    index = sets.batch.unsqueeze(1).expand_as(x)
+        return out.scatter_add(0, index, x)
     return out.scatter_reduce(0, index, x, f"a{reduce}", include_self=False)
 
 
@@ -52,6 +51,16 @@ def set_extreme(x: Tensor, sets: SetLayout, reduce: str) -> tuple[Tensor, Tensor
     winners = _reduce(rank, sets, "min") % count
     empty = (sets.sizes == 0).unsqueeze(1)
     return x.gather(0, winners).masked_fill(empty, 0), winners.masked_fill(empty, -1)
+
+
+def exported_extreme(x: Tensor, sets: SetLayout, reduce: str) -> Tensor:
+    """The values of :func:`set_extreme` with no branch on a size, and NaNs shown in any runtime."""
+    rows = _rows(x, sets)
+    if rows is not None:
+        return rows.amax(1) if reduce == "max" else rows.amin(1)
+    broken = _reduce(x.isnan().to(x.dtype), sets, "sum") > 0
+    values = _reduce(x, sets, reduce).masked_fill((sets.sizes == 0).unsqueeze(1), 0)
+    return values.masked_fill(broken, torch.nan)
 
 
 def to_winners(values: Tensor, winners: Tensor, rows: int) -> Tensor:

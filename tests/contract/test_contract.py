@@ -2,84 +2,15 @@
 
 import copy
 import pickle
-from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
-from torch_geometric.data import Data
 
 import pyg_sets
-from pyg_sets.data import SetLayout
 from pyg_sets.ops.backend import portable
 from pyg_sets.testing import assert_set_function, random_sets
-from tests.contract.case import CHANNELS, Case
-
-SIZES = (150, 0, 1, 37, 2, 0)
-# Narrower than the defaults, to save time: the code that runs is the same.
-SMALL = {
-    "head_channels": [16],
-    "global_channels": [16, 40],
-    "element_channels": [12, 12],
-    "width": 8,
-}
-
-
-def call_model(model, x, batch, size):
-    if isinstance(batch, SetLayout):
-        return model.compute(x, batch)[0]
-    return model(Data(pos=x[:, :3], x=x[:, 3:], batch=batch, ptr=torch.zeros(size + 1)))
-
-
-def model_case(name, level):
-    def build():
-        known = pyg_sets.create_model(name, CHANNELS, 4).options
-        options = {key: value for key, value in SMALL.items() if key in known}
-        if name.startswith("pointnet2"):
-            levels = known["local_channels"]
-            options["local_channels"] = [[[w // 16 for w in s] for s in level] for level in levels]
-            options["decoder_channels"] = [[8]] * len(known["decoder_channels"])
-        return pyg_sets.create_model(name, CHANNELS, 4, level=level, **options)
-
-    return Case(build, level, call_model)
-
-
-LAYERS = {
-    name: case
-    for path in sorted(Path(__file__).parent.glob("cases_*.py"))
-    for name, case in import_module(f"tests.contract.{path.stem}").CASES.items()
-}
-MODELS = {
-    f"{name}-{level}": model_case(name, level)
-    for name in pyg_sets.list_models()
-    for level in ("set", "element")
-}
-CASES = LAYERS | MODELS
-
-
-@pytest.fixture(params=CASES)
-def case(request):
-    return CASES[request.param]
-
-
-@pytest.fixture
-def module(case):
-    """The module in eval mode, moved off its start so that zeros and identities hide nothing."""
-    module = case.build().eval()
-    with torch.no_grad():
-        for parameter in module.parameters():
-            parameter.add_(0.05 * torch.randn_like(parameter))
-    return module
-
-
-def run(case, module, x, batch, size):
-    """The output, and the gradients of a fixed mix of it for the input and each parameter."""
-    torch.manual_seed(1)
-    x = x.detach().requires_grad_()
-    out = case.call(module, x, batch, size)
-    mix = torch.arange(out.numel(), device=out.device).view(out.shape).cos()
-    inputs = [x, *module.parameters()]
-    return [out, *torch.autograd.grad((out * mix).sum(), inputs, materialize_grads=True)]
+from tests.contract.case import CHANNELS
+from tests.contract.subjects import LAYERS, SIZES, run
 
 
 def test_every_public_layer_has_a_case():
@@ -155,13 +86,3 @@ def test_copies_and_pickles_after_a_step(case, module):
     expected = case.call(module.eval(), x, batch, len(SIZES))
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert torch.equal(case.call(twin, x, batch, len(SIZES)), expected)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_agrees_with_the_cpu(case, module):
-    x, batch = random_sets(SIZES, CHANNELS, dtype=torch.float64)
-    expected = run(case, module.double(), x, batch, len(SIZES))
-    actual = run(case, module.cuda(), x.cuda(), batch.cuda(), len(SIZES))
-    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7, check_device=False)
-    function = lambda *args: case.call(module.float(), *args)  # noqa: E731
-    assert_set_function(function, CHANNELS, level=case.level, device="cuda")

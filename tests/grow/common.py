@@ -10,7 +10,9 @@ MODELS = [(name, level) for name in pyg_sets.list_models() for level in ("set", 
 
 
 def _narrow(widths):
-    return [*map(_narrow, widths)] if isinstance(widths, list) else min(widths, 8 + widths // 256 * 4)
+    return (
+        [*map(_narrow, widths)] if isinstance(widths, list) else min(widths, 8 + widths // 256 * 4)
+    )
 
 
 def small_model(name, inputs=5, outputs=4, **options):

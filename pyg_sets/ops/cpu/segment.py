@@ -22,6 +22,7 @@ from pyg_sets.ops.cpu.simd import (
     lanes,
     load_first,
     no_winners,
+    prefetch,
     store_first,
     store_winners,
 )
@@ -46,6 +47,7 @@ def _sum(x: Any, ptr: Any, order: Any, cuts: Any, out: Any) -> None:
                     partial = full(x, 0)
                     for r in range(start, min(start + _BLOCK, ptr[s + 1])):
                         row = order[r] if len(order) else r
+                        prefetch(x, (row + _BLOCK) * width + c)
                         partial = partial + load_first(x, row * width + c, width - c)
                     if long:
                         add_to(total, c, partial)
@@ -72,6 +74,7 @@ def _max(x: Any, ptr: Any, order: Any, sign: float, cuts: Any, out: Any, winners
                     rows = no_winners(best)
                     for r in range(start, min(start + _BLOCK, end)):
                         row = order[r] if len(order) else r
+                        prefetch(x, (row + _BLOCK) * width + c)
                         value = load_first(x, row * width + c, width - c) * flip
                         best, rows = challenge(best, rows, value, r - start)
                     store_first(out, s * width + c, width - c, best * flip)

@@ -165,8 +165,12 @@ def _split_sets(
                 if end - i > grain:
                     stack[top], stack[top + 1] = i, end
                     top += 2
+        # Reading in order and writing to a few hundred runs misses the cache less than a gather.
+        places = space[1]
         for i in range(size):
-            to, row = np.uint64(base + i), np.uint64(base + rows[i])
+            places[np.uint32(rows[i])] = i
+        for i in range(size):
+            to, row = np.uint64(base + places[i]), np.uint64(base + i)
             new_names[to] = names[row]
             new_pos[to, 0], new_pos[to, 1], new_pos[to, 2] = pos[row, 0], pos[row, 1], pos[row, 2]
             for axis in range(3, pos.shape[1]):

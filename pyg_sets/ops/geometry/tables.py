@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
 
 from pyg_sets.data.layout import SetLayout
 from pyg_sets.ops.geometry.operators import canonical_rows, farthest_rows, neighbour_rows
@@ -165,16 +166,18 @@ def interpolate(
     index = near.index
     if sets.min_size == 0:  # Targets without points read a row of zeros, not another set's.
         index = index.masked_fill(near.count[:, None] == 0, x.size(0))
-        x, pos = (torch.nn.functional.pad(rows, (0, 0, 0, 1)) for rows in (x, pos))
+        x, pos = (pad(rows, (0, 0, 0, 1)) for rows in (x, pos))
     offsets = pos.index_select(0, index.flatten()).view(*index.shape, pos.size(1))
     squared = (offsets - targets[:, None]).square().sum(2).clamp(min=1e-16)
     # Relative to the nearest, weights and their gradients stay in range.
     weights = squared[:, :1].detach() / squared
     if sets.min_size < k:
         weights = weights * Neighbours(index, near.count.clamp(min=1)).used()
-    weights = weights / weights.sum(1, keepdim=True)
+    weights = (weights / weights.sum(1, keepdim=True)).to(x.dtype)
+    if x.is_cpu and x.numel() and index.numel():  # Never stores the `k` rows of each target.
+        return embedding_bag(index, x, mode="sum", per_sample_weights=weights).to(dtype)
     rows = x.index_select(0, index.flatten()).view(*index.shape, x.size(1))
-    return (rows * weights.to(x.dtype)[:, :, None]).sum(1).to(dtype)
+    return (rows * weights[:, :, None]).sum(1).to(dtype)
 
 
 def positive_integer(name: str, value: int) -> int:

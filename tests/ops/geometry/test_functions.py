@@ -203,7 +203,7 @@ def test_points_without_a_finite_distance_are_refused(search, value):
         (lambda x: radius(x, x, math.nan), ValueError, "r must be 0 or more"),
         (lambda x: radius(x, x, None), TypeError, "r must be a number"),
         (lambda x: knn_graph(x, 1, flow="up"), ValueError, "flow must be"),
-        (lambda x: knn_interpolate(x[:3], x, x), ValueError, "3"),
+        (lambda x: knn_interpolate(x[:3], x, x), ValueError, "x has 3 rows"),
         (lambda x: knn_interpolate(x, x * math.nan, x), ValueError, "pos_x must be finite"),
     ],
 )

@@ -103,12 +103,13 @@ def test_edge_index_has_sources_first():
     assert near.edge_index().tolist() == [[4, 5, 7], [0, 0, 2]]
 
 
-def test_interpolation_has_first_and_second_derivatives():
+def test_interpolation_has_a_gradient_and_refuses_a_second():
     pos, sets = twins.cloud("random", [5, 0, 2], dtype=torch.float64)
     targets, target_sets = twins.cloud("random", [3, 1, 2], dtype=torch.float64)
     inputs = [t.requires_grad_() for t in (torch.randn(7, 2).double(), pos, targets)]
     assert torch.autograd.gradcheck(geometry.interpolate, (*inputs, sets, target_sets))
-    assert torch.autograd.gradgradcheck(geometry.interpolate, (*inputs, sets, target_sets))
+    with pytest.raises(RuntimeError, match="derivative"):
+        torch.autograd.gradgradcheck(geometry.interpolate, (*inputs, sets, target_sets))
 
 
 def test_interpolation_onto_the_sources_has_finite_gradients():

@@ -1,0 +1,100 @@
+"""The contract off the CPU: what can be shown without a card, and what needs one."""
+
+import copy
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from pyg_sets.data import SetLayout
+from pyg_sets.ops import backend
+from pyg_sets.testing import assert_set_function, random_sets
+from tests.contract.case import CHANNELS
+from tests.contract.subjects import MODELS, SIZES, run
+
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+every_model = pytest.mark.parametrize("case", MODELS.values(), ids=MODELS)
+
+
+@every_model
+@pytest.mark.parametrize("sizes", [(140, 140), SIZES], ids=["equal", "mixed"])
+def test_a_step_reads_nothing_back(case, module, sizes):
+    """Meta tensors have no values, so whatever would wait for a device raises."""
+    x, sets = torch.empty(sum(sizes), CHANNELS, device="meta"), SetLayout.from_sizes(sizes, "meta")
+    results = run(case, module.to("meta").train(), x, sets, len(sizes))
+    assert all(tensor.is_meta for tensor in results)
+
+
+@every_model
+def test_no_tensor_is_on_the_wrong_device(case):
+    """Fake CUDA tensors refuse to mix with CPU ones."""
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        with torch.device("cuda"):
+            module = case.build()
+        x, sets = torch.empty(280, CHANNELS, device="cuda"), SetLayout.equal(2, 140, "cuda")
+        assert case.call(module, x, sets, 2).is_cuda
+
+
+@needs_card
+@pytest.mark.parametrize("fused", [False, True], ids=["default", "fused"])
+def test_cuda_agrees_with_the_cpu(case, module, fused, monkeypatch):
+    monkeypatch.setattr(backend, "fused_cuda", fused)
+    x, batch = random_sets(SIZES, CHANNELS, dtype=torch.float64)
+    expected = run(case, module.double(), x, batch, len(SIZES))
+    actual = run(case, module.cuda(), x.cuda(), batch.cuda(), len(SIZES))
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7, check_device=False)
+    module.float()
+    assert_set_function(
+        lambda *args: case.call(module, *args), CHANNELS, level=case.level, device="cuda"
+    )
+
+
+@needs_card
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_cuda_autocast(case, module, dtype):
+    x, batch = random_sets(SIZES, CHANNELS, device="cuda")
+    expected = case.call(module.cuda(), x, batch, len(SIZES))
+    with torch.autocast("cuda", dtype):
+        actual = case.call(module, x, batch, len(SIZES))
+        results = run(case, module.train(), x, batch, len(SIZES))
+    assert (actual - expected).abs().max() <= 0.1 * expected.abs().max()
+    assert all(tensor.isfinite().all() for tensor in results)
+
+
+@needs_card
+@every_model
+def test_cuda_steps_do_not_wait_and_repeat_exactly(case, module, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    x, sets = random_sets((140, 140), CHANNELS, device="cuda")[0], SetLayout.equal(2, 140, "cuda")
+    twins = [copy.deepcopy(module).cuda().train() for _ in range(3)]
+    try:
+        torch.cuda.set_sync_debug_mode("error")
+        run(case, twins[0], x, sets, 2)
+        torch.cuda.set_sync_debug_mode("default")
+        torch.use_deterministic_algorithms(True)
+        first, second = (run(case, twin, x, sets, 2) for twin in twins[1:])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@needs_card
+@every_model
+def test_cuda_graphs_take_a_step_whole(case, module):
+    x, sets = random_sets((140, 140), CHANNELS, device="cuda")[0], SetLayout.equal(2, 140, "cuda")
+    parameters = list(module.cuda().parameters())
+
+    def step():
+        out = case.call(module, x, sets, 2)
+        return out, torch.autograd.grad(out.sum(), parameters, materialize_grads=True)
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = step()
+    x.mul_(0.9)
+    graph.replay()
+    torch.testing.assert_close(replayed, step(), rtol=1e-3, atol=1e-4)
