@@ -16,8 +16,17 @@ from pyg_sets.storage import MODEL_FILE, atomic_write
 from pyg_sets.training.devices import is_first_process
 
 SETTINGS, CHECKPOINT, SCORES, HISTORY = "run.json", "checkpoint.pt", "scores.json", "history.csv"
+GROWTH = "growth.json"
 PICTURES = ("curves", "confusion", "regression", "clouds", "attention", "critical_points", "balls")
-_FILES = (CHECKPOINT, MODEL_FILE, SETTINGS, SCORES, HISTORY, *(f"{p}.png" for p in PICTURES))
+_FILES = (
+    CHECKPOINT,
+    MODEL_FILE,
+    SETTINGS,
+    SCORES,
+    HISTORY,
+    GROWTH,
+    *(f"{p}.png" for p in PICTURES),
+)
 
 
 class RunFolder:

@@ -25,10 +25,10 @@ from pyg_sets.training.recipe import Recipe
 DEFAULT_MODELS = {"clouds": "pointnet_vanilla", "bags": "attention_mil"}
 DEMO_MINUTES = 0.5
 
-_RECIPE = {field.name for field in fields(Recipe)}
-_FIT = set(inspect.signature(fit).parameters) - {"model", "train", "val", "checkpoint"}
+RECIPE_OPTIONS = {field.name for field in fields(Recipe)}
+FIT_OPTIONS = set(inspect.signature(fit).parameters) - {"model", "train", "val", "checkpoint"}
 _DATA = set(inspect.signature(open_data).parameters) - {"source", "seed"} | {"split_seed"}
-_IN_MEMORY = "<in memory>"
+IN_MEMORY = "<in memory>"
 
 
 @dataclass(frozen=True)
@@ -77,20 +77,20 @@ def train(
         **options: Those of :class:`Recipe`, :func:`fit` and ``open_data``, whose ``seed`` is called
             ``split_seed`` here. ``seed`` is 0 by default, and also fixes the first weights.
     """
-    if unknown := sorted(options.keys() - _RECIPE - _FIT - _DATA):
+    if unknown := sorted(options.keys() - RECIPE_OPTIONS - FIT_OPTIONS - _DATA):
         raise TypeError(f"train has no option {unknown[0]!r}")
-    folder = RunFolder(out, "-".join(filter(None, (_stem(data), model))), resume, overwrite)
+    folder = RunFolder(out, "-".join(filter(None, (data_stem(data), model))), resume, overwrite)
     given = dict(
-        data=_recorded(data), model=model, model_options=model_options, rotate=rotate, **options
+        data=recorded(data), model=model, model_options=model_options, rotate=rotate, **options
     )
-    settings = _settings(folder.settings(), {k: v for k, v in given.items() if v is not None})
-    if data is None and settings.get("data") == _IN_MEMORY:
+    settings = merged_settings(folder.settings(), {k: v for k, v in given.items() if v is not None})
+    if data is None and settings.get("data") == IN_MEMORY:
         raise ValueError(f"the run in {folder.path} had its data in memory: pass that data again")
-    Recipe(**_picked(settings, _RECIPE))  # Mistakes show before the data is read.
+    Recipe(**picked(settings, RECIPE_OPTIONS))  # Mistakes show before the data is read.
     if "model" in settings:
         model_class(settings["model"])
 
-    reading = _picked(settings, _DATA)
+    reading = picked(settings, _DATA)
     reading["seed"] = reading.pop("split_seed", 0)
     splits = open_data(settings.get("data") if data is None else data, **reading)
     if is_first_process():
@@ -99,18 +99,8 @@ def train(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings["seed"])
         network = model_for(splits.schema, name, **settings.get("model_options", {}))
-    fitting = _picked(settings, _RECIPE | _FIT)
-    if settings.get("rotate"):
-        if fitting.get("augment", True) is not True or not splits.schema.pos_channels:
-            raise ValueError("rotate adds to the default augmentation, and needs clouds")
-        fitting["augment"] = default_augment(splits.train, settings["rotate"])
-    # Not the hardware, which a resumed run may change, and no Python objects.
-    kept = _picked(settings, settings.keys() - _FIT - {"schema", "force_reload"} | {"processes"})
-    if settings.get("augment") is False:
-        kept["augment"] = False
-    if precision := settings.get("trainer_options", {}).get("precision"):
-        kept["trainer_options"] = {"precision": precision}
-    return run_in(folder, network, splits, kept, pictures=pictures, **fitting)
+    fitting = fit_options(settings, splits)
+    return run_in(folder, network, splits, kept_settings(settings), pictures=pictures, **fitting)
 
 
 def model_for(schema: Schema, name: str, **options: Any) -> SetModel:
@@ -170,29 +160,52 @@ def run_in(
     return Run(model, folder.path, splits, scores, history)
 
 
-def _settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def fit_options(settings: Mapping[str, Any], splits: Splits) -> dict[str, Any]:
+    """The part of a run's settings that :func:`fit` takes."""
+    fitting = picked(settings, RECIPE_OPTIONS | FIT_OPTIONS)
+    if settings.get("rotate"):
+        if fitting.get("augment", True) is not True or not splits.schema.pos_channels:
+            raise ValueError("rotate adds to the default augmentation, and needs clouds")
+        fitting["augment"] = default_augment(splits.train, settings["rotate"])
+    return fitting
+
+
+def kept_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What goes to ``run.json``: not the hardware, which may change, and no Python objects."""
+    kept = picked(
+        settings, settings.keys() - FIT_OPTIONS - {"schema", "force_reload"} | {"processes"}
+    )
+    if settings.get("augment") is False:
+        kept["augment"] = False
+    if precision := settings.get("trainer_options", {}).get("precision"):
+        kept["trainer_options"] = {"precision": precision}
+    return kept
+
+
+def merged_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """What was ``given``, over what a resumed run had ``saved``."""
     if given.keys() & {"epochs", "minutes"}:
-        saved = _picked(saved, saved.keys() - {"epochs", "minutes"})
+        saved = picked(saved, saved.keys() - {"epochs", "minutes"})
     settings = {"seed": 0, **saved, **given}
     if not settings.keys() & {"data", "epochs", "minutes"}:
         settings["minutes"] = DEMO_MINUTES
     return settings
 
 
-def _picked(settings: Mapping[str, Any], names: Any) -> dict[str, Any]:
+def picked(settings: Mapping[str, Any], names: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in names}
 
 
-def _stem(data: Any) -> str:
+def data_stem(data: Any) -> str:
     if data is None:
         return "generated"
     return Path(os.path.abspath(data)).stem if isinstance(data, str | os.PathLike) else "table"  # noqa: PTH100
 
 
-def _recorded(data: Any) -> str | None:
+def recorded(data: Any) -> str | None:
     """``data`` as a resumed run can find it from any working folder."""
     if not isinstance(data, str | os.PathLike):
-        return None if data is None else _IN_MEMORY
+        return None if data is None else IN_MEMORY
     path = Path(data).expanduser()
     return str(path.absolute()) if path.exists() else os.fspath(data)
 
