@@ -4,6 +4,14 @@ import pytest
 import torch
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """No test reads or fills the user's cache of datasets."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYG_SETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seeded(doctest_namespace):
     doctest_namespace["torch"] = torch

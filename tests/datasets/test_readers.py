@@ -2,6 +2,7 @@ import io
 import random
 import struct
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -137,12 +138,49 @@ def test_ply_keeps_extra_columns_and_every_digit():
     }
 
 
-def test_polygons_of_mixed_sizes():
-    assert len(parse("a.ply", ply("ascii", ROWS + "3 0 1 2\n4 0 1 2 3\n")).face) == 3
-    assert len(parse("a.obj", VERTEX_LINES + "f 1 2 3\nf 1 2 3 4\n").face) == 3
-    faces = struct.pack("<B3i", 3, 0, 1, 2) + struct.pack("<B4i", 4, 0, 1, 2, 3)
-    with pytest.raises(ValueError, match="faces all have one size"):
-        parse("a.ply", ply("binary_little_endian", POINTS.astype("<f4").tobytes() + faces))
+@pytest.mark.parametrize("sizes", [(3, 4), (4, 3, 5), (5, 5), (4, 4)])
+def test_polygons_of_mixed_sizes(sizes):
+    """(4, 3, 5) takes as many bytes as three faces like its first."""
+    points = np.arange(15.0).reshape(5, 3) ** 2
+    polygons = [[(i + k) % 5 for k in range(n)] for i, n in enumerate(sizes)]
+    rows = "".join(f"{x} {y} {z}\n" for x, y, z in points)
+    text = "".join(f"{len(p)} {' '.join(map(str, p))}\n" for p in polygons)
+    obj = "".join(f"v {row}\n" for row in rows.splitlines())
+    obj += "".join(f"f {' '.join(str(i + 1) for i in p)}\n" for p in polygons)
+    files = [("a.ply", ply("ascii", rows + text, vertices=5, faces=len(sizes))), ("a.obj", obj)]
+    for order, form in {"<": "binary_little_endian", ">": "binary_big_endian"}.items():
+        body = points.astype(f"{order}f4").tobytes()
+        plain = b"".join(struct.pack(f"{order}B{len(p)}i", len(p), *p) for p in polygons)
+        files.append(("a.ply", ply(form, body + plain, vertices=5, faces=len(sizes))))
+        rich = b"".join(struct.pack(f"{order}hB{len(p)}iif", 7, len(p), *p, 1, 0) for p in polygons)
+        raw = ply(form, body + rich, vertices=5, faces=len(sizes))
+        raw = raw.replace(b"property list", b"property short flags\nproperty list")
+        files.append(("a.ply", raw.replace(b"end_h", b"property list int float texcoord\nend_h")))
+    expected = sorted(sorted([p[0], a, b]) for p in polygons for a, b in pairwise(p[1:]))
+    for name, raw in files:
+        mesh = parse(name, raw)
+        assert mesh.pos.tolist() == points.tolist()
+        assert sorted(map(sorted, mesh.face.tolist())) == expected
+
+
+@pytest.mark.parametrize("name", ["ascii.ply", "rich.Obj", "ascii.stl", "ascii.pcd"])
+@pytest.mark.parametrize("ending", [b"\r", b"\r\n"])
+def test_any_line_ending(name, ending):
+    raw = (MESHES | CLOUDS)[name]
+    raw = raw.encode() if isinstance(raw, str) else raw
+    clean, found = parse(name, raw), parse(name, raw.replace(b"\n", ending))
+    assert np.array_equal(found.pos, clean.pos) and np.array_equal(found.face, clean.face)
+
+
+def test_a_binary_body_may_start_with_a_line_feed():
+    body = b"\n\0\x80?" * 3
+    for name, header in [
+        ("a.ply", ply("binary_little_endian", b"", vertices=1, faces=0)),
+        ("a.pcd", pcd("binary", b"", points=1)),
+    ]:
+        for ending in (b"\r", b"\n", b"\r\n"):
+            cloud = parse(name, header.replace(b"\n", ending) + body)
+            assert cloud.pos.tolist() == [np.frombuffer(body, "<f4").tolist()]
 
 
 def test_npz_arrays_become_columns():
@@ -173,6 +211,9 @@ HUGE_NPY = saved(np.save, POINTS).replace(b"(4, 3), }" + b" " * 12, b"(100000000
         ("a.ply", ply("ascii", ROWS.replace("1.5", "nan"), faces=0), "coordinate nan"),
         ("a.ply", ply("ascii", ROWS.replace("1.5 ", ""), faces=0), "damaged"),
         ("a.ply", MESHES["little.ply"][:-3], "cut off"),
+        ("a.ply", MESHES["little.ply"] + b"\3" * 13, "13 bytes follow"),
+        ("a.ply", MESHES["little.ply"].replace(b"face 2", b"face 99999999"), "cut off"),
+        ("a.ply", MESHES["little.ply"].replace(b"vertex 4", b"vertex 99999999"), "cut off"),
         ("a.ply", ply("ascii", ROWS, vertices=10**12), "past the limit"),
         ("a.obj", VERTEX_LINES + "f 1 2", "line 5 is damaged or cut off"),
         ("a.obj", VERTEX_LINES + "v 1 2", "line 5 is damaged or cut off"),

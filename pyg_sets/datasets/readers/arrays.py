@@ -4,7 +4,6 @@ import codecs
 import functools
 import io
 import math
-import re
 import warnings
 import zipfile
 from pathlib import PurePosixPath
@@ -14,7 +13,14 @@ import numpy as np
 from pyg_sets.datasets import limits
 from pyg_sets.datasets.cloud import Cloud
 from pyg_sets.datasets.messages import listed
-from pyg_sets.datasets.readers.columns import Hints, damaged, from_matrix, from_named, optional
+from pyg_sets.datasets.readers.columns import (
+    Hints,
+    damaged,
+    from_matrix,
+    from_named,
+    optional,
+    split_header,
+)
 
 _POS_KEYS = ("pos", "points", "xyz", "vertices", "coords", "coord")
 _TRIPLES = {
@@ -108,20 +114,20 @@ def _columns(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 def read_pcd(raw: bytes, hints: Hints) -> Cloud:
     """Packed colours are unpacked, and the holes (NaN) of an organised cloud left out."""
     pypcd4 = optional("pypcd4", "PCD files")
-    raw = raw.removeprefix(codecs.BOM_UTF8)
-    end = re.search(rb"^DATA[ \t]+(\w+)[ \t]*\r?\n", raw, re.M)
-    if end is None:
+    lines, body = split_header(raw.removeprefix(codecs.BOM_UTF8), rb"DATA[ \t]+\w+")
+    if not lines:
         raise ValueError("expected a header that ends in a DATA line")
-    header, body = raw[: end.end()].decode(errors="replace"), raw[end.end() :]
+    header = b"".join(b" ".join(line.split()) + b"\n" for line in lines).decode(errors="replace")
+    encoding = lines[-1].split()[1]
     with damaged("a PCD file"):
-        meta = pypcd4.MetaData.parse_header([line.strip() for line in header.splitlines()])
+        meta = pypcd4.MetaData.parse_header(header.splitlines())
     limits.check(meta.points, limits.MAX_ELEMENTS, "points")
     limits.check(sum(meta.count), limits.MAX_COLUMNS, "columns")
     size = meta.points * sum(map(math.prod, zip(meta.size, meta.count, strict=False)))
     limits.check(size, limits.MAX_FILE_BYTES, "bytes")
-    if end[1] == b"ascii":
+    if encoding == b"ascii":
         body = b"\n".join(b" ".join(line.split()) for line in body.splitlines())
-    elif end[1] == b"binary_compressed" and int.from_bytes(body[4:8], "little") != size:
+    elif encoding == b"binary_compressed" and int.from_bytes(body[4:8], "little") != size:
         raise ValueError(f"is damaged: its compressed block does not hold {meta.points:,} points")
     with damaged("a PCD file"), warnings.catch_warnings(action="ignore"):
         data = pypcd4.PointCloud.from_fileobj(io.BytesIO(header.encode() + body)).pc_data.ravel()

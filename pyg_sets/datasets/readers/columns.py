@@ -108,6 +108,18 @@ def _are_normals(vectors: np.ndarray) -> bool:
     return bool(np.mean(np.abs(np.linalg.norm(vectors, axis=1) - 1) < 0.02) > 0.75)
 
 
+def split_header(raw: bytes, last: bytes) -> tuple[list[bytes], bytes]:
+    """The lines up to one that matches ``last``, if any does, and the bytes after it.
+
+    >>> split_header(b"ply\\rend\\r\\n1", b"end")
+    ([b'ply', b'end'], b'\\n1')
+    """
+    # Where lines end in CR alone, a binary body may start with LF.
+    end = re.search(rb"\n[ \t]*%b[ \t]*\r?\n|\r[ \t]*%b[ \t]*\r" % (last, last), raw)
+    size = end.end() if end else 0
+    return [line.strip() for line in raw[:size].splitlines()], raw[size:]
+
+
 def optional(module: str, purpose: str) -> Any:
     """A module of the ``formats`` extra."""
     try:

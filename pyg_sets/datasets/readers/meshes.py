@@ -9,7 +9,8 @@ import numpy as np
 
 from pyg_sets.datasets import limits
 from pyg_sets.datasets.cloud import Cloud, fan
-from pyg_sets.datasets.readers.columns import Hints, damaged, from_named
+from pyg_sets.datasets.readers.binary_ply import vertices_and_faces
+from pyg_sets.datasets.readers.columns import Hints, damaged, from_named, split_header
 
 _COLORS = ("red", "green", "blue", "alpha")
 _TEXTURE = ("s", "t", "u", "v", "texture_u", "texture_v")
@@ -20,10 +21,9 @@ def read_ply(raw: bytes, hints: Hints) -> Cloud:
     from trimesh.exchange.ply import load_ply
 
     raw = raw.removeprefix(codecs.BOM_UTF8).lstrip()
-    end = re.search(rb"^[ \t]*end_header[ \t]*\r?\n", raw, re.M)
-    if raw[:3].lower() != b"ply" or end is None:
+    lines, body = split_header(raw, b"end_header")
+    if raw[:3].lower() != b"ply" or not lines:
         raise ValueError("expected a header from 'ply' to 'end_header'")
-    lines = [line.strip() for line in raw[: end.end()].splitlines()]
     keywords = (b"format", b"element", b"property", b"end_header")
     header = b"\n".join([b"ply", *(line for line in lines if line.startswith(keywords)), b""])
     counts = {name: int(n) for name, n in re.findall(rb"element\s+(\S+)\s+(-?\d{1,30})", header)}
@@ -34,16 +34,19 @@ def read_ply(raw: bytes, hints: Hints) -> Cloud:
 
     # Under other names, trimesh builds no paths from edges and no textures from coordinates.
     header = re.sub(rb"\b(edge|texcoord)\b", rb"unused_\1", header)
-    body, kind = raw[end.end() :], "a binary PLY file whose faces all have one size"
     if re.search(rb"format\s+ascii", header):
         header = re.sub(rb"property\s+float(32)?\b", b"property double", header)  # Every digit.
-        body, kind = _ply_rows(body, header, counts), "a PLY file"
-    with damaged(kind):
-        loaded = load_ply(io.BytesIO(header + body), fix_texture=False, skip_materials=True)
+        plain, face = header + _ply_rows(body, header, counts), None
+    else:
+        with damaged("a PLY file"):
+            plain, face = vertices_and_faces(header, body)
+    with damaged("a PLY file"):
+        loaded = load_ply(io.BytesIO(plain), fix_texture=False, skip_materials=True)
         vertex = loaded["metadata"]["_ply_raw"]["vertex"]
         names = [name for name, dtype in vertex["properties"].items() if "," not in dtype]
         columns = {name: np.array(vertex["data"][name], np.float64).ravel() for name in names}
-        face = _triangles(loaded["faces"]) if counts.get(b"face") else None
+        if face is None and counts.get(b"face"):
+            face = _triangles(loaded["faces"])
     cloud = from_named(columns, hints)
     cloud.face = face
     for name in _TEXTURE if face is not None else ():
@@ -73,7 +76,7 @@ def read_obj(raw: bytes) -> Cloud:
     from trimesh.exchange.obj import load_obj
 
     # Given only positions and plain faces, trimesh neither splits nor reorders vertices.
-    text = re.sub(r"\\\r?\n", " ", raw.decode("utf-8-sig", errors="replace"))
+    text = re.sub(r"\\(\r\n?|\n)", " ", raw.decode("utf-8-sig", errors="replace"))
     kept: dict[str, list[str]] = {"v": [], "vn": [], "f": []}
     highest = 0
     for number, line in enumerate(text.splitlines(), 1):
@@ -117,7 +120,7 @@ def read_stl(raw: bytes) -> Cloud:
     from trimesh.exchange.stl import load_stl_ascii, load_stl_binary
 
     promised = int.from_bytes(raw[80:84], "little")
-    text = raw.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    text = raw.removeprefix(codecs.BOM_UTF8).lstrip().lower().replace(b"\r", b"\n")
     if len(raw) == 84 + 50 * promised:
         with damaged("a binary STL file"):
             solids = [load_stl_binary(io.BytesIO(raw))]
