@@ -48,10 +48,10 @@ def write(page: Path, rows: dict[str, str]) -> None:
     page.write_text(f"{before}{START}\n\n{HEADER}\n{lines}\n\n{END}{after}")
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "clouds", type=Path, help="a folder of <class>/test/*.npy, 1,024 points each"
+        "clouds", type=Path, nargs="?", help="a folder of <class>/test/*.npy, 1,024 points each"
     )
     parser.add_argument("--modules", nargs="+", default=MODULES, choices=MODULES)
     parser.add_argument("--only", default="", help="a regular expression for the rows' names")
@@ -59,12 +59,13 @@ def main() -> None:
     parser.add_argument("--compiled", action="store_true", help="add peers under torch.compile")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="update this page's table")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
 
     inputs = Inputs(args.clouds, torch.device(args.device), args.compiled)
     rates = machine_rates(inputs.device)
     on_card = inputs.device.type == "cuda"
     machine = torch.cuda.get_device_name() if on_card else f"{os.cpu_count()} cores"
+    print(f"{args.clouds.name if args.clouds else 'Generated clouds'} on ", end="")
     print(f"{machine}, torch {torch.__version__}, {torch.get_num_threads()} threads: ", end="")
     print(f"{rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.0f} GB/s\n\n{HEADER}")
     for module in args.modules:

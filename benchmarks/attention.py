@@ -214,14 +214,14 @@ def deep_sets_pools() -> tuple[nn.Module, nn.Module]:
 
 
 POOLS = {
-    "MultiPool": lambda: (
+    "`MultiPool`": lambda: (
         layers.MultiPool(["sum", "mean", "max"]),
         aggr.MultiAggregation(["sum", "mean", "max"]),
     ),
-    "DeepSetsPool": deep_sets_pools,
-    "AttentionPool": partial(attention_pools, False),
-    "AttentionPool, gated": partial(attention_pools, True),
-    "TreePool, against a built-in product": lambda: (
+    "`DeepSetsPool`": deep_sets_pools,
+    "`AttentionPool`": partial(attention_pools, False),
+    "`AttentionPool`, gated": partial(attention_pools, True),
+    "`TreePool`, against a built-in product": lambda: (
         layers.TreePool(torch.mul),
         aggr.MulAggregation(),
     ),
@@ -259,23 +259,23 @@ BY_SIZES = {
     "attention_mil": (attention_mil, ["one small", "heavy-tailed"]),
 }
 CASES = {
-    **{f"set_transformer: {name}": partial(set_transformer, step) for name, step in STEPS.items()},
+    **{f"`set_transformer` {name}": partial(set_transformer, step) for name, step in STEPS.items()},
     **{
-        f"{layer}, {kind}: {name}": partial(case, kind, step)
+        f"`{layer}`, {kind}: {name}": partial(case, kind, step)
         for layer, (case, kinds) in BY_SIZES.items()
         for kind in kinds
         for name, step in STEPS.items()
     },
-    "SelfAttention, one of 20,000: training step": partial(
+    "`SelfAttention`, one of 20,000: training step": partial(
         self_attention, "one of 20,000", steps.training
     ),
-    "SelfAttention, on a graph: training step": partial(graph_attention, steps.training),
+    "`SelfAttention`, on a graph: training step": partial(graph_attention, steps.training),
     **{
-        f"Pool({reduce}) in SAGEConv: training step": partial(in_sage, reduce, steps.training)
+        f"`Pool` {reduce} in `SAGEConv`: training step": partial(in_sage, reduce, steps.training)
         for reduce in ("mean", "max")
     },
     **{
-        f"{name}, {kind}: forward and backward": partial(readout, name, kind)
+        f"{name}, {kind}": partial(readout, name, kind)
         for name in POOLS
         for kind in ("tiny", "heavy-tailed")
     },

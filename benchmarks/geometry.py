@@ -6,21 +6,19 @@ They start, break ties and fill a capped ball in other ways, so the checks compa
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Case, Inputs, close
+from benchmarks.harness import Case, Inputs, close, installed
 from pyg_sets.data.layout import SetLayout
 from pyg_sets.ops import geometry
 
 
-def installed(name: str, pos: Tensor) -> Any:
-    return import_module(name) if pos.is_cpu and find_spec(name.split(".")[0]) else None
+def cpu_peer(name: str, pos: Tensor) -> Any:
+    return installed(name) if pos.is_cpu else None
 
 
 def load(inputs: Inputs, kind: str | int) -> tuple[Tensor, SetLayout, Tensor | None]:
@@ -49,15 +47,15 @@ def fps(inputs: Inputs, kind: str | int, num_samples: int | None = None) -> Case
     clouds = pos.view(sets.num_sets, -1, 3) if sets.equal_size else None
     count, large = samples.max_size, sets.max_size > 10_000
     peers: dict[str, Callable[[], Any]] = {}
-    if not large and (cluster := installed("torch_cluster", pos)):
+    if not large and (cluster := cpu_peer("torch_cluster", pos)):
         peers["torch-cluster"] = lambda: cluster.fps(pos, batch, 0.5)
     if clouds is not None and not pos.is_cpu:
         peers["dense torch"] = lambda: dense_fps(clouds, count)
     depths = (7, 9) if large else (3, 5) if sets.max_size >= 1024 else (1,)
     for depth in depths if clouds is not None else ():
-        if quick := installed("torch_quickfps", pos):
+        if quick := cpu_peer("torch_quickfps", pos):
             peers[f"torch-quickfps, h={depth}"] = partial(quick.sample_idx, clouds, count, h=depth)
-        if sample := installed("fpsample", pos):
+        if sample := cpu_peer("fpsample", pos):
             one = partial(sample.bucket_fps_kdline_sampling, n_samples=count, h=depth)
             peers[f"fpsample, h={depth}"] = lambda one=one: np.stack([*map(one, clouds.numpy())])
 
@@ -109,9 +107,9 @@ def search(inputs: Inputs, kind: str | int, k: int, r: float | None = None) -> C
         return library.radius(pos, centres, r, batch, centre_batch, max_num_neighbors=k)
 
     peers: dict[str, Callable[[], Any]] = {}
-    if cluster := installed("torch_cluster", pos):
+    if cluster := cpu_peer("torch_cluster", pos):
         peers["torch-cluster"] = partial(call, cluster)
-    if spatial := installed("scipy.spatial", pos):
+    if spatial := cpu_peer("scipy.spatial", pos):
         parts = [
             np.split(points.numpy(), layout.host_ptr[1:-1])
             for points, layout in ((pos, sets), (centres, centre_sets))
@@ -190,5 +188,5 @@ CASES = {
         f"`knn`, k 16, {name}": partial(search, kind=kind, k=16)
         for name, kind in (SETS | LARGE).items()
     },
-    "`knn_interpolate`, 128 channels, forward and backward": interpolation,
+    "`knn_interpolate`, 128 channels": interpolation,
 }

@@ -11,7 +11,9 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +25,9 @@ from pyg_sets.ops import linear_max
 
 @dataclass
 class Inputs:
-    """Real clouds, the sizes of ragged batches, and what a case needs to know of the run."""
+    """Clouds, the sizes of ragged batches, and what a case needs to know of the run."""
 
-    folder: Path
+    folder: Path | None
     device: torch.device
     compiled: bool = False
 
@@ -37,7 +39,10 @@ class Inputs:
         return [files[i] for i in np.random.default_rng(0).permutation(len(files))]
 
     def clouds(self, count: int = 32, points: int = 1024) -> torch.Tensor:
-        """``[count, points, 3]``."""
+        """``[count, points, 3]``: real clouds or, without a folder, random ellipsoids."""
+        if self.folder is None:
+            sphere = torch.nn.functional.normalize(torch.randn(count, points, 3), dim=2)
+            return (sphere * (0.3 + 0.7 * torch.rand(count, 1, 3))).to(self.device)
         arrays = [np.load(path)[:points, :3] for path in self._files[:count]]
         return torch.from_numpy(np.stack(arrays)).float().to(self.device)
 
@@ -80,6 +85,12 @@ class Case:
     check: Callable[[Any, Any], None] | None = None
     flops: float = 0
     traffic: float = 0
+
+
+@cache
+def installed(name: str) -> Any:
+    """A peer's module, or ``None``."""
+    return import_module(name) if find_spec(name.split(".")[0]) else None
 
 
 def close(ours: Any, theirs: Any, tolerance: float = 1e-3) -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 from torch_geometric.data import Batch, Data
@@ -14,9 +13,7 @@ from pyg_sets.data import SetLayout
 from pyg_sets.ops.geometry import canonical_order
 
 POINTNET = {"dense": peers.DensePointNet, "Conv1d": partial(peers.DensePointNet, conv=True)}
-HIERARCHY = {"dense": peers.Hierarchy}
-if find_spec("torch_cluster"):
-    HIERARCHY["PyG"] = partial(peers.Hierarchy, scale=peers.PyGScale)
+HIERARCHY = {"dense": peers.Hierarchy, "PyG": partial(peers.Hierarchy, scale=peers.PyGScale)}
 PEERS = {
     "pointnet_vanilla": POINTNET,
     "pointnet": POINTNET,
@@ -72,7 +69,7 @@ def model_case(name: str, training: bool, clouds: int, points: int, inputs: Inpu
                 close(model.eval()(data), rival.eval()(pos))
             rival.searches = peers.Searches
     networks = {key: (rival, lambda module: module(pos)) for key, rival in rivals.items()}
-    inputs = replace(inputs, compiled=inputs.compiled and clouds == 32)
+    inputs = replace(inputs, compiled=inputs.compiled and clouds >= 32)
     make = steps.training if training else steps.inference
     return make(inputs, (model, lambda module: module(data)), networks, check=check, flops=flops)
 
@@ -83,3 +80,6 @@ for name in PEERS:
     CASES[f"`{name}` inference"] = partial(model_case, name, False, 32, 1024)
     CASES[f"`{name}` inference, one cloud"] = partial(model_case, name, False, 1, 1024)
     CASES[f"`{name}` training step, 8 × 256"] = partial(model_case, name, True, 8, 256)
+    if torch.cuda.is_available():
+        CASES[f"`{name}` training step, 256 clouds"] = partial(model_case, name, True, 256, 1024)
+        CASES[f"`{name}` inference, 256 clouds"] = partial(model_case, name, False, 256, 1024)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch_geometric import utils
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import aggr
 
-from benchmarks.harness import Case, Inputs, close
+from benchmarks.harness import Case, Inputs, close, installed
 from pyg_sets import data, ops
 
 KINDS = ("heavy-tailed", "tiny", "equal", "one small", "one of a million")
@@ -35,6 +34,7 @@ class Packed:
         self.batch, self.ptr, self.count = sets.batch, sets.ptr, sets.num_sets
         self.ours = self.batch if self.count > 1 else None
         self.equal = sets.equal_size is not None
+        self.compiled = inputs.compiled and kind == "equal"
 
     def dense(self) -> Tensor:
         return self.x.view(self.count, -1, self.x.size(1))
@@ -51,6 +51,9 @@ class Packed:
             torch.autograd.grad(out, [self.x, *wrt], grad)[0].contiguous()
             return out
 
+        if self.compiled and "dense" in peers:
+            torch.compiler.reset()
+            peers = peers | {"dense compiled": torch.compile(peers["dense"])}
         works = {name: partial(both, peer) for name, peer in peers.items()}
         return Case(partial(both, ours), works, traffic=passes * self.x.nbytes)
 
@@ -60,10 +63,8 @@ def pool(reduce: str, kind: str, inputs: Inputs) -> Case:
     if reduce in ("sum", "mean", "max", "min"):
         peers["PyG scatter"] = lambda: utils.scatter(p.x, p.batch, 0, p.count, reduce)
         peers["torch segment"] = lambda: torch.segment_reduce(p.x, reduce, offsets=p.ptr)
-        if find_spec("torch_scatter"):
-            from torch_scatter import segment_csr
-
-            peers["torch-scatter"] = lambda: segment_csr(p.x, p.ptr, reduce=reduce)
+        if scatter := installed("torch_scatter"):
+            peers["torch-scatter"] = lambda: scatter.segment_csr(p.x, p.ptr, reduce=reduce)
     elif reduce == "std":
         peers["PyG"] = partial(aggr.StdAggregation(), p.x, p.batch)
     else:

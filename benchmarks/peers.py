@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import PointNetConv
 
+from benchmarks.harness import installed
 from pyg_sets import models
 from pyg_sets.data import SetLayout
 from pyg_sets.nn import SetAbstraction, SharedMLP, TNet
@@ -98,20 +99,21 @@ class DensePointNet(nn.Module):
 
 
 class Searches:
-    """The peers' own searches: the fastest sampler on PyPI, and a ball query by distance matrix."""
+    """The peers' own searches: the fastest sampler on PyPI, and a ball query by distance matrix.
+
+    Where a peer's search is not installed, it gets ours.
+    """
 
     @staticmethod
     @torch.compiler.disable
     def sample(pos: Tensor, count: int) -> Tensor:
         """``[clouds, count]`` places within each cloud."""
-        if pos.is_cuda:
-            from torch_fps import farthest_point_sampling
-
+        if pos.is_cuda and (library := installed("torch_fps")):
             valid = pos.new_ones(pos.shape[:2], dtype=torch.bool)
-            return farthest_point_sampling(pos, valid, count, random_start=False)
-        import torch_quickfps
-
-        return torch_quickfps.sample_idx(pos, count, start_idx=0)
+            return library.farthest_point_sampling(pos, valid, count, random_start=False)
+        if pos.is_cpu and (library := installed("torch_quickfps")):
+            return library.sample_idx(pos, count, start_idx=0)
+        return OurSearches.sample(pos, count)
 
     @staticmethod
     def balls(pos: Tensor, centres: Tensor, r: float, k: int) -> Tensor:
@@ -123,14 +125,13 @@ class Searches:
 
     @staticmethod
     def edges(pos: Tensor, centres: Tensor, r: float, k: int) -> Tensor:
-        from torch_cluster import radius
-
+        radius = (installed("torch_cluster") or geometry).radius
         batches = (SetLayout.equal(*p.shape[:2], p.device).batch for p in (pos, centres))
         return radius(pos.flatten(0, 1), centres.flatten(0, 1), r, *batches, k).flip(0)
 
 
 class OurSearches:
-    """For checking a peer's output alone: which points fill a ball differs between searches."""
+    """For checking a peer's output: which points fill a ball differs between searches."""
 
     @staticmethod
     def sample(pos: Tensor, count: int) -> Tensor:

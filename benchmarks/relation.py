@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -99,6 +100,7 @@ def relation(step: Step, sizes: list[int], inputs: Inputs, **options) -> Case:
             peers[name] = DenseRelation(model, split), lambda module: module(dense)
     products = sum(layer.linear.weight.numel() for layer in model.relation.pair_nn.layers[1:])
     flops = 2 * products * sum(n * n for n in sizes) * (3 if step is training else 1)
+    inputs = replace(inputs, compiled=inputs.compiled and len(sizes) == 32)
     return step(inputs, ours, peers, flops=flops)
 
 
@@ -139,7 +141,7 @@ def context(step: Step, kind: str, inputs: Inputs) -> Case:
     else:
         dense = data.pos.view(len(sizes), -1, 3)
         peer = {"dense": (PlainContext(ours[0]), lambda module: module(dense))}
-    return step(inputs, ours, peer)
+    return step(replace(inputs, compiled=inputs.compiled and len(sizes) == 32), ours, peer)
 
 
 def passes(inputs: Inputs, tensors: list[Tensor], ours: Network, peers: dict[str, Network]) -> Case:
@@ -261,18 +263,14 @@ CASES = {
     "`relation`, one set of 4,000, width 64: training step": partial(
         relation, training, [4000], pair_channels=[64, 64]
     ),
-    "`Relation` on a graph of 16 neighbours: forward and backward": relation_on_graph,
-    "`Relation` with a user's module, 8 × 128: forward and backward": own_pair_function,
+    "`Relation` on a graph of 16 neighbours": relation_on_graph,
+    "`Relation` with a user's module, 8 × 128": own_pair_function,
     **{
-        f"`context`, {kind} sets: {work}": partial(context, step, kind)
+        f"`context`, {kind}: {work}": partial(context, step, kind)
         for kind in KINDS
         for work, step in STEPS.items()
     },
-    **{
-        f"`{name}`, {kind} sets: forward and backward": partial(make, kind)
-        for name, make in LAYERS.items()
-        for kind in KINDS
-    },
-    "`SetsOfSets`: forward and backward": sets_of_sets,
-    "`TypeEncoder`: forward and backward": element_types,
+    **{f"`{name}`, {kind}": partial(make, kind) for name, make in LAYERS.items() for kind in KINDS},
+    "`SetsOfSets`": sets_of_sets,
+    "`TypeEncoder`": element_types,
 }

@@ -22,6 +22,7 @@ _HOMES = {
 _MODULES = (
     "data",
     "datasets",
+    "export",
     "grow",
     "models",
     "nn",

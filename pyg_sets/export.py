@@ -22,9 +22,8 @@ class TensorModel(nn.Module):
 
     def forward(self, x: Tensor, sizes: Tensor, condition: Tensor | None = None) -> Tensor:
         if not torch.compiler.is_exporting():
-            return self.model.compute(
-                x, SetLayout.of(x, SetLayout.from_sizes(sizes, x.device)), condition
-            )[0]
+            sets = SetLayout.of(x, SetLayout.from_sizes(sizes, x.device))
+            return self.model.compute(x, sets, condition)[0]
         if self.model.training:
             raise ValueError("only a model in eval mode can be exported: call model.eval() first")
         # An exported program cannot raise our errors, but searches must not get bad sizes.

@@ -149,6 +149,8 @@ class SetLayout:
     @property
     def batch(self) -> Tensor:
         """The set of each row, in the caller's row order."""
+        if self._batch is None and self.equal_size and torch.compiler.is_exporting():
+            self._batch = torch.arange(self.num_elements, device=self.device) // self.equal_size
         if self._batch is None:
             self._batch = torch.repeat_interleave(self.sizes, output_size=self.num_elements)
         return self._batch

@@ -56,11 +56,11 @@ def layout_with(
 ) -> SetLayout:
     """The layout of ``x``. A context has one row per set, so it counts empty sets at the end."""
     if context is not None and size is None and isinstance(batch, Tensor) and ptr is None:
-        size = len(context) if context.dim() == 2 else None
+        size = context.size(0) if context.dim() == 2 else None
     sets = SetLayout.of(x, batch, ptr, size)
     if x.dim() != 2:
         raise ValueError(f"x must be [elements, channels], got shape {list(x.shape)}")
-    if context is not None and (context.dim() != 2 or len(context) != sets.num_sets):
+    if context is not None and (context.dim() != 2 or context.size(0) != sets.num_sets):
         raise ValueError(
             f"expected one row for each of {sets.num_sets} sets as the context or condition, "
             f"got shape {list(context.shape)}"

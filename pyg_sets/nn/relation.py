@@ -196,7 +196,8 @@ class Relation(MessagePassing):
                 return None
             if part.training and list(part.buffers(recurse=False)):
                 return None
-        sized = [p for p in self.pair_nn.parameters() if not nn.parameter.is_lazy(p) and p.dim()]
+        lazy = nn.parameter.UninitializedParameter
+        sized = [p for p in self.pair_nn.parameters() if not isinstance(p, lazy) and p.dim()]
         return max([own.size(1), *(max(parameter.shape) for parameter in sized)])
 
     def __repr__(self) -> str:

@@ -90,7 +90,7 @@ def paired_layouts(
         sets = SetLayout.of(x, batch, size=size)
         if batch is None:
             return sets, SetLayout.of(other)
-        if len(other) != len(x):
+        if other.size(0) != x.size(0):
             raise ValueError(
                 f"batch describes {len(x)} rows, so the {len(other)} rows that they attend to need "
                 "a batch of their own"

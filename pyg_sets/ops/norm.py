@@ -38,11 +38,14 @@ def uses_batch_statistics(norm: BatchNorm1d, rows: int) -> bool:
 
 def batch_norm(z: Tensor, norm: BatchNorm1d) -> Tensor:
     """``norm(z)``, also for a single row."""
+    mean, variance = norm.running_mean, norm.running_var
+    if torch.compiler.is_exporting() and mean is not None and variance is not None:
+        return _normalised(z, norm, mean, variance)[1]  # Torch's own branches on the row count.
     if not norm.training or uses_batch_statistics(norm, len(z)):
         return norm(z)
-    assert norm.running_mean is not None and norm.running_var is not None
+    assert mean is not None and variance is not None
     # Copies, since the backward pass needs these values and another call may update them.
-    running = norm.running_mean.clone(), norm.running_var.clone()
+    running = mean.clone(), variance.clone()
     return functional.batch_norm(z, *running, norm.weight, norm.bias, eps=norm.eps)
 
 
@@ -61,11 +64,18 @@ def fold(z: AffineMap, norm: BatchNorm1d, mask: Tensor | None) -> AffineMap:
     else:
         assert norm.running_mean is not None and norm.running_var is not None
         mean, variance = norm.running_mean.to(dtype), norm.running_var.to(dtype)
+    scale, table = _normalised(z.table, norm, mean, variance)
+    return AffineMap(z.x, z.centre, z.weight * scale.unsqueeze(1), table, z.index)
+
+
+def _normalised(
+    z: Tensor, norm: BatchNorm1d, mean: Tensor, variance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The norm's slope in each channel, and ``norm(z)``, under the given statistics."""
     scale = (variance + norm.eps).rsqrt()
     scale = scale if norm.weight is None else scale * norm.weight
-    table = (z.table - mean) * scale
-    table = table if norm.bias is None else table + norm.bias
-    return AffineMap(z.x, z.centre, z.weight * scale.unsqueeze(1), table, z.index)
+    z = (z - mean) * scale
+    return scale, z if norm.bias is None else z + norm.bias
 
 
 def _statistics(z: AffineMap, mask: Tensor | None, eps: float) -> tuple[AffineMap, Tensor, Tensor]:

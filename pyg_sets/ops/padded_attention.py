@@ -3,7 +3,7 @@
 Sets of like size go through one call together. Nothing here waits for the device.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, sets: SetLayout, key_sets: SetLayout, scale: float
 ) -> Tensor:
     """As :func:`pyg_sets.ops.attend`, for rows that are grouped by set."""
+    if torch.compiler.is_exporting():
+        return _exported(q, k, v, sets, key_sets, scale)
     if len(q) == 0 or len(k) == 0:
         return 0 * (q + k.sum(0) + v.sum(0))
     if sets.equal_size and key_sets.equal_size and sets.num_sets <= MOST_SETS:
@@ -42,6 +44,29 @@ def attention(
     return torch.cat([*parts, nothing.to(parts[0].dtype if parts else q.dtype)]).index_select(
         0, slots
     )
+
+
+def _exported(
+    q: Tensor, k: Tensor, v: Tensor, sets: SetLayout, key_sets: SetLayout, scale: float
+) -> Tensor:
+    """One program for all sizes cannot sort sets into groups, so it pads to the largest."""
+    (queries, _), (keys, real), (values, _) = map(_padded, (q, k, v), (sets, key_sets, key_sets))
+    # Where a set has no keys, the weights are even and the values are 0.
+    scores = (queries @ keys.mT * scale).masked_fill(~real[:, None, None], torch.finfo(q.dtype).min)
+    out = (scores.softmax(3) @ values).transpose(1, 2)
+    return out[sets.batch, torch.arange(q.size(0), device=q.device) - sets.ptr[sets.batch]]
+
+
+def _padded(x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
+    """``[sets, heads, slots, channels]``, filled up with zeros, and which slots are real."""
+    length: Any = sets.equal_size
+    if length is None:
+        length = sets.sizes.max().clamp(min=2).item()
+        torch._check(length >= 2)  # Tracing would have to branch on shorter ones.
+    slots = torch.arange(length, device=x.device)
+    real = slots < sets.sizes.unsqueeze(1)
+    rows = torch.where(real, sets.ptr[:-1].unsqueeze(1) + slots + 1, 0)
+    return torch.cat([x.new_zeros(1, *x.shape[1:]), x])[rows].transpose(1, 2), real
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, group: _Group, scale: float) -> Tensor:

@@ -119,9 +119,12 @@ def _pairs(
         shape = *left.shape[:2], right.size(2), -1
         partners = SetLayout.equal(own.size(0), right.size(2), device)
         return left.expand(shape), right.expand(shape), partners
-    partners = _partners(sets, self_pairs)
+    if torch.compiler.is_exporting():
+        partners = SetLayout.traced(partner_counts(sets, self_pairs)[sets.batch])
+    else:
+        partners = _partners(sets, self_pairs)
     i = partners.batch
-    j = torch.arange(len(i), device=device) + (sets.ptr[sets.batch] - partners.ptr[:-1])[i]
+    j = torch.arange(i.size(0), device=device) + (sets.ptr[sets.batch] - partners.ptr[:-1])[i]
     j = j if self_pairs else j + (j >= i)
     return own.index_select(0, i), other.index_select(0, j), partners
 

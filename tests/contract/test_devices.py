@@ -4,35 +4,46 @@ import copy
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyg_sets.data import SetLayout
 from pyg_sets.ops import backend
 from pyg_sets.testing import assert_set_function, random_sets
 from tests.contract.case import CHANNELS
-from tests.contract.subjects import MODELS, SIZES, run
+from tests.contract.subjects import CASES, MODELS, SIZES, run
+from tests.devices import needs_card
 
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 every_model = pytest.mark.parametrize("case", MODELS.values(), ids=MODELS)
+# These cases make or check an edge list or a second `batch`, which reads it.
+READERS = "-graph", "-own-network", "CrossAttention", "SetsOfSets", "TypeEncoder"
+LAYOUT_ONLY = {name: case for name, case in CASES.items() if not name.endswith(READERS)}
 
 
-@every_model
+class OneDevice(TorchDispatchMode):
+    """Refuses what CUDA refuses: an operation on tensors of two devices, scalars aside."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        operands = [*args, *(kwargs or {}).values()]
+        operands += [part for parts in operands if isinstance(parts, list) for part in parts]
+        devices = {t.device for t in operands if isinstance(t, torch.Tensor) and t.dim()}
+        assert len(devices) <= 1, f"{operation} mixes {devices}"
+        return operation(*args, **kwargs or {})
+
+
+def test_mixed_devices_are_noticed():
+    with OneDevice(), pytest.raises(AssertionError, match="mixes"):
+        torch.ones(2, device="meta")[torch.tensor([0])]
+
+
+@pytest.mark.parametrize("case", LAYOUT_ONLY.values(), ids=LAYOUT_ONLY)
 @pytest.mark.parametrize("sizes", [(140, 140), SIZES], ids=["equal", "mixed"])
-def test_a_step_reads_nothing_back(case, module, sizes):
+def test_a_step_stays_on_its_device_and_reads_nothing_back(case, module, sizes):
     """Meta tensors have no values, so whatever would wait for a device raises."""
     x, sets = torch.empty(sum(sizes), CHANNELS, device="meta"), SetLayout.from_sizes(sizes, "meta")
-    results = run(case, module.to("meta").train(), x, sets, len(sizes))
+    module.to("meta").train()
+    with OneDevice():
+        results = run(case, module, x, sets, len(sizes))
     assert all(tensor.is_meta for tensor in results)
-
-
-@every_model
-def test_no_tensor_is_on_the_wrong_device(case):
-    """Fake CUDA tensors refuse to mix with CPU ones."""
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        with torch.device("cuda"):
-            module = case.build()
-        x, sets = torch.empty(280, CHANNELS, device="cuda"), SetLayout.equal(2, 140, "cuda")
-        assert case.call(module, x, sets, 2).is_cuda
 
 
 @needs_card

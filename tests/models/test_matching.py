@@ -10,6 +10,7 @@ from pyg_sets.models import MatchingNetwork
 from pyg_sets.nn import SubtractContext
 from pyg_sets.ops.backend import portable
 from pyg_sets.testing import assert_set_function, random_sets
+from tests.devices import needs_card
 
 SUPPORT, QUERIES = (12, 0, 1, 5, 0), (3, 2, 2, 0, 0)
 
@@ -150,7 +151,7 @@ def test_bad_options():
         MatchingNetwork(nn.Identity(), 8)(data, data)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_card
 def test_cuda_agrees_with_the_cpu():
     model, support, query = small().double(), shuffled(SUPPORT), shuffled(QUERIES, seed=1)
     expected = model(support, query, 3)

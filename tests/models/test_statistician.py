@@ -10,6 +10,7 @@ from pyg_sets.data import from_list
 from pyg_sets.models import NeuralStatistician
 from pyg_sets.ops.backend import portable
 from pyg_sets.testing import assert_set_function, random_sets
+from tests.devices import needs_card
 
 SIZES = (9, 0, 1, 4, 0)
 
@@ -199,7 +200,7 @@ def test_bad_input(call, message):
         call()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_card
 def test_cuda_agrees_with_the_cpu():
     model, data = small().double(), as_data(*random_sets(SIZES, 2), len(SIZES))
     expected = model.embed(data)

@@ -1,4 +1,4 @@
-"""Checks of the fused CUDA kernel without a card, each run as ``python -m`` in its own process."""
+"""Checks of the fused CUDA kernel, each run as ``python -m`` in its own process."""
 
 import sys
 
@@ -11,6 +11,8 @@ from pyg_sets.ops.cuda import linear_max as kernel
 from tests.ops.geometry.triton_checks import SHARED_MEMORY, compile_launches
 
 FLOAT, HALF, BRAIN = torch.float32, torch.float16, torch.bfloat16
+# The dtypes of the rows and of the weights, without and with autocast.
+PAIRS = (FLOAT, FLOAT), (FLOAT, HALF), (HALF, HALF), (FLOAT, BRAIN), (BRAIN, BRAIN)
 
 
 def operands(sizes, depth, width, x_dtype=FLOAT, dtype=FLOAT, device="cpu"):
@@ -20,7 +22,7 @@ def operands(sizes, depth, width, x_dtype=FLOAT, dtype=FLOAT, device="cpu"):
     return x, torch.ones(depth, device=device), weight, SetLayout.from_sizes(sizes, device)
 
 
-def compare(device="cpu", dtypes=((FLOAT, FLOAT), (FLOAT, HALF), (HALF, HALF))):
+def compare(device, dtypes):
     kernel.PIECE = 16
     for sizes, depth, width in ([3, 0, 70, 1, 0], 35, 130), ([8, 8], 3, 5), ([0, 0], 2, 2):
         for pair in dtypes:
@@ -35,12 +37,11 @@ def compare(device="cpu", dtypes=((FLOAT, FLOAT), (FLOAT, HALF), (HALF, HALF))):
 
 def build(capability):
     built = compile_launches(capability)
-    pairs = (FLOAT, FLOAT), (FLOAT, HALF), (HALF, HALF), (FLOAT, BRAIN), (BRAIN, BRAIN)
-    for pair in pairs:
+    for pair in PAIRS:
         for sizes, depth, width in ([1], 1, 1), ([16, 16], 64, 128), ([5, 0, 1001], 131, 1000):
             x, centre, weight, sets = operands(sizes, depth, width, *pair)
             fused(x, centre, weight, sets.ptr, sets.max_size)
-    assert len(built) == len(pairs), "a change of size must not compile again"
+    assert len(built) == len(PAIRS), "a change of size must not compile again"
     for compiled in built.values():
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= SHARED_MEMORY
@@ -49,6 +50,8 @@ def build(capability):
 if __name__ == "__main__":
     torch.manual_seed(0)
     if sys.argv[1] == "interpret":
-        compare()
-    else:
-        build(sys.argv[2])
+        compare("cpu", PAIRS[:3])  # The interpreter has no bfloat16.
+    if sys.argv[1] == "cuda":
+        compare("cuda", PAIRS)
+    for capability in sys.argv[2:]:
+        build(int(capability))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_sets.data.layout import MAX_TRACED_SIZE
 from pyg_sets.ops.library import operator
 
 
@@ -44,6 +45,11 @@ def _in_space(pos: Tensor) -> Tensor:
     return pos if pos.size(1) >= 3 else torch.nn.functional.pad(pos, (0, 3 - pos.size(1)))
 
 
+def _largest(ptr: Tensor, largest: int) -> int:
+    """An exported program passes a bound in place of the size."""
+    return int(ptr.diff().max()) if largest == MAX_TRACED_SIZE else largest
+
+
 @operator(lambda pos, features, ptr: ptr.new_empty(pos.size(0)))
 def canonical_rows(pos: Tensor, features: Tensor, ptr: Tensor) -> Tensor:
     return _run("order", "canonical_order", pos, features, ptr)
@@ -54,7 +60,7 @@ def farthest_rows(
     pos: Tensor, ptr: Tensor, sample_ptr: Tensor, starts: Tensor, num_samples: int, largest: int
 ) -> Tensor:
     """A set starts at its entry of ``starts``, modulo its size."""
-    arguments = _in_space(pos), ptr, sample_ptr, starts, num_samples, largest
+    arguments = _in_space(pos), ptr, sample_ptr, starts, num_samples, _largest(ptr, largest)
     return _run("sample", "farthest_points", *arguments)
 
 
@@ -82,7 +88,7 @@ def neighbour_rows(
 ) -> tuple[Tensor, Tensor]:
     """The first ``k`` rows within ``r`` of each centre or, without ``r``, the ``k`` nearest."""
     points = _in_space(pos), _in_space(centres)
-    return _run("neighbours", "neighbours", *points, ptr, centre_ptr, k, r, largest)
+    return _run("neighbours", "neighbours", *points, ptr, centre_ptr, k, r, _largest(ptr, largest))
 
 
 def _empty_edges(

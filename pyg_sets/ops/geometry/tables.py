@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from pyg_sets.data.layout import SetLayout
+from pyg_sets.ops.backend import use_kernels
 from pyg_sets.ops.geometry.operators import canonical_rows, farthest_rows, neighbour_rows
 from pyg_sets.ops.library import at_least_float32
 
@@ -77,6 +78,8 @@ def sample_sizes(
     """
     if num_samples is not None and ratio is None:
         most = min(positive_integer("num_samples", num_samples), sets.max_size)
+        if torch.compiler.is_exporting():
+            return SetLayout.traced(sets.sizes.clamp(max=most))
         if most <= sets.min_size:
             return SetLayout.equal(sets.num_sets, most, sets.device)
         return SetLayout.from_sizes(np.minimum(sets.host_sizes, most), sets.device)
@@ -87,6 +90,8 @@ def sample_sizes(
             f"ratio must be above 0 and at most 1, got {ratio}; for a count, use num_samples"
         )
     ratio = float(ratio) * (1 - 1e-13)  # 100 / 732 * 732 rounds to just above 100.
+    if torch.compiler.is_exporting():
+        return SetLayout.traced((ratio * sets.sizes.double()).ceil().long())
     if sets.equal_size is not None:
         return SetLayout.equal(sets.num_sets, math.ceil(ratio * sets.equal_size), sets.device)
     return SetLayout.from_sizes(np.ceil(ratio * sets.host_sizes).astype(np.int64), sets.device)
@@ -105,7 +110,8 @@ def farthest_points(
     """
     pos = _points("pos", pos, sets)
     _check_paired(sets, sample_sets)
-    if sample_sets.max_size > sets.min_size and (sample_sets.host_sizes > sets.host_sizes).any():
+    may_exceed = sample_sets.max_size > sets.min_size and not torch.compiler.is_exporting()
+    if may_exceed and (sample_sets.host_sizes > sets.host_sizes).any():
         raise ValueError(
             f"cannot take {sample_sets.host_sizes} samples from sets of {sets.host_sizes} points"
         )
@@ -174,7 +180,7 @@ def interpolate(
     if sets.min_size < k:
         weights = weights * Neighbours(index, near.count.clamp(min=1)).used()
     weights = (weights / weights.sum(1, keepdim=True)).to(x.dtype)
-    if x.is_cpu and x.numel() and index.numel():  # Never stores the `k` rows of each target.
+    if use_kernels(x) and x.numel() and index.numel():  # Never stores the `k` rows of each target.
         return embedding_bag(index, x, mode="sum", per_sample_weights=weights).to(dtype)
     rows = x.index_select(0, index.flatten()).view(*index.shape, x.size(1))
     return (rows * weights[:, :, None]).sum(1).to(dtype)

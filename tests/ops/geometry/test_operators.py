@@ -2,11 +2,7 @@
 
 import multiprocessing
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,10 +11,8 @@ from torch._subclasses import FakeTensorMode
 from pyg_sets.data.layout import SetLayout
 from pyg_sets.ops import geometry
 from pyg_sets.ops.geometry import operators
+from tests.devices import needs_card, needs_triton, run_module
 from tests.ops.geometry import twins
-
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 
 
 def tables(pos, sets, random_start=False):
@@ -33,15 +27,6 @@ def tables(pos, sets, random_start=False):
 
 def edges(pos, batch):
     return geometry.radius_graph(pos, 0.2, batch), geometry.knn(pos, pos, 3, batch, batch)
-
-
-def run_module(*arguments, **variables):
-    root = Path(__file__).parents[3]
-    command = [sys.executable, "-m", *arguments]
-    done = subprocess.run(
-        command, cwd=root, env=os.environ | variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 @pytest.fixture

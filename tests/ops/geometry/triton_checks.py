@@ -52,12 +52,12 @@ def interpret():
             torch.testing.assert_close(result, expected, msg=f"{name}, {kind}: {result} {expected}")
 
 
-def build(device, capability):
-    """Compile what the launches ask for, as the first call on a card would."""
+def compile_launches(capability):
+    """From now on a launch only compiles, as the first on a card would, into the returned dict."""
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_target=lambda: target,
-        get_current_device=lambda: device,
+        get_current_device=lambda: capability,
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
@@ -68,6 +68,11 @@ def build(device, capability):
         built[compiled.hash] = compiled
 
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(warm_up, kernel, grid)
+    return built
+
+
+def build(capability):
+    built = compile_launches(capability)
     for dtype in torch.float32, torch.float64, torch.float16, torch.bfloat16:
         for sizes, k in ([1], 1), ([16, 16], 16), ([5, 0, 1001], 70), ([20_000], 3):
             pos, sets = twins.cloud("random", sizes, 3, dtype)
@@ -90,5 +95,5 @@ if __name__ == "__main__":
     use_triton_for_cpu_tensors()
     if sys.argv[1] == "interpret":
         interpret()
-    for device, capability in enumerate(sys.argv[2:]):
-        build(device, int(capability))
+    for capability in sys.argv[2:]:
+        build(int(capability))
