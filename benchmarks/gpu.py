@@ -20,10 +20,9 @@ TESTS = (
     "tests/models/test_statistician.py",
 )
 # Every model at full size, and the searches.
-ROWS = (
-    r"^`\w+` (training step|inference)(, 256 clouds)?$|^`relation`, 32|^`(fps|radius|knn)`.*1,024"
-)
-FUSED_ROWS = r"^`pointne(t|t2_ssg|xt_s)` (training step|inference)(, 256 clouds)?$"
+STEPS = "(training step|inference)(, 256 clouds)?$"
+ROWS = rf"^`\w+` {STEPS}|^`relation`, 32|^`(fps|radius|knn)`.*1,024"
+FUSED_ROWS = rf"^`(pointnet|pointnet2_ssg|pointnext_s)` {STEPS}"
 
 
 def main(argv: list[str]) -> int:

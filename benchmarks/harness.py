@@ -109,7 +109,7 @@ def _seconds(work: Callable[[], Any], calls: int = 1) -> float:
 
 
 def medians(works: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
-    """Median times of warmed-up work, over interleaved rounds: at least 3, for about ``seconds``."""
+    """Median times of warmed-up work over 3 or more interleaved rounds, for about ``seconds``."""
     times = {name: [_seconds(work)] for name, work in works.items()}
     # Quick work runs in bursts, each long enough for the clock.
     calls = {name: max(int(0.005 / first), 1) for name, (first,) in times.items()}

@@ -10,6 +10,7 @@ from benchmarks import peers, steps
 from benchmarks.harness import Case, Inputs, close
 from pyg_sets import create_model
 from pyg_sets.data import SetLayout
+from pyg_sets.models import HierarchicalModel
 from pyg_sets.ops.geometry import canonical_order
 
 POINTNET = {"dense": peers.DensePointNet, "Conv1d": partial(peers.DensePointNet, conv=True)}
@@ -17,6 +18,7 @@ HIERARCHY = {"dense": peers.Hierarchy, "PyG": partial(peers.Hierarchy, scale=pee
 PEERS = {
     "pointnet_vanilla": POINTNET,
     "pointnet": POINTNET,
+    "pointnet2_lite": {"dense": peers.DenseLite},
     "pointnet2_ssg": HIERARCHY,
     "pointnet2_msg": HIERARCHY,
     "pointnext_s": HIERARCHY,
@@ -61,7 +63,7 @@ def model_case(name: str, training: bool, clouds: int, points: int, inputs: Inpu
     flops = product_flops(model, data, training)
     rivals = {key: build(model).to(inputs.device) for key, build in PEERS[name].items()}
     check = close
-    if PEERS[name] is HIERARCHY:
+    if isinstance(model, HierarchicalModel):
         check = lambda *_: None  # noqa: E731
         for rival in rivals.values():
             rival.searches = peers.OurSearches

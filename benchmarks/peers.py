@@ -185,6 +185,40 @@ class PyGScale(nn.Module):
         return out.unflatten(0, centres.shape[:2])
 
 
+class DenseLiteStage(nn.Module):
+    """It too applies a bare linear map per point, before the gather."""
+
+    def __init__(self, stage: nn.Module) -> None:
+        super().__init__()
+        self.scale, self.count = DenseScale(stage.abstraction), stage.abstraction.num_samples
+        self.norm, self.residual = copy.deepcopy(stage.norm), Pointwise(stage.residual)
+
+    def forward(self, x: Tensor, pos: Tensor, searches: type) -> tuple[Tensor, Tensor]:
+        centres, scale = take(pos, searches.sample(pos, self.count)), self.scale
+        if self.norm is None:
+            x = scale(x, pos, centres, searches)
+        else:
+            rows = scale.mlp(torch.cat([x, pos / scale.r], 2))
+            x = largest(take(rows, searches.balls(pos, centres, scale.r, scale.k)), 2)
+            x = x - centres / scale.r @ scale.mlp.layers[0].weight[:, -3:].T
+            x = self.norm(x.flatten(0, 1)).relu_().view(x.shape)
+        return (x + self.residual(x)).relu_(), centres
+
+
+class DenseLite(nn.Module):
+    def __init__(self, model: models.PointNet2Lite) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(map(DenseLiteStage, model.levels))
+        self.top, self.head = Pointwise(model.global_mlp), plain(model.head)
+        self.searches: type = Searches
+
+    def forward(self, pos: Tensor) -> Tensor:
+        x = pos
+        for level in self.levels:
+            x, pos = level(x, pos, self.searches)
+        return self.head(self.top.max(torch.cat([x, pos], 2)))
+
+
 class Hierarchy(nn.Module):
     """PointNet++ or PointNeXt, from dense tensors or from PyG's ``PointNetConv``."""
 

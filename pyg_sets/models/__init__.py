@@ -8,6 +8,7 @@ from pyg_sets.models.hierarchy import HierarchicalModel, Partition
 from pyg_sets.models.matching import MatchingNetwork
 from pyg_sets.models.pointnet import PointNet, PointNetVanilla
 from pyg_sets.models.pointnet2 import PointNet2
+from pyg_sets.models.pointnet2_lite import PointNet2Lite
 from pyg_sets.models.pointnext import PointNeXt
 from pyg_sets.models.registry import create_model, list_models, model_class, register_model
 from pyg_sets.models.relation import RelationNetwork
@@ -29,6 +30,7 @@ __all__ = [
     "PointNeXt",
     "PointNet",
     "PointNet2",
+    "PointNet2Lite",
     "PointNetVanilla",
     "RelationNetwork",
     "SetModel",

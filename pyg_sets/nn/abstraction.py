@@ -12,10 +12,14 @@ from torch_geometric.typing import OptTensor
 
 from pyg_sets import ops
 from pyg_sets.data import SetLayout, Sets
-from pyg_sets.nn.dense import SharedMLP, check_channels, join
+from pyg_sets.nn.dense import Dense, SharedMLP, check_channels, join
 from pyg_sets.ops import geometry, grouping
-from pyg_sets.ops.backend import use_kernels
+from pyg_sets.ops.backend import use_kernels, without_autocast
 from pyg_sets.ops.geometry import Neighbours
+from pyg_sets.ops.library import at_least_float32
+
+# Wider features go through the first linear map per point, and are gathered after it.
+_WIDEST_GATHER = 8
 
 
 class Points(NamedTuple):
@@ -128,7 +132,10 @@ class SetAbstraction(MessagePassing):
             self._check_radius(points, neighbours)
         if not self._fuses(points.pos):
             return self.convolve(points.x, (points.pos, centres.pos), neighbours.edge_index())
-        return self._pool_edges(self.local_nn, points, centres.pos, neighbours)  # type: ignore[arg-type]
+        mlp: SharedMLP = self.local_nn  # type: ignore[assignment]
+        if len(mlp) == 1 and mlp[0].is_linear:
+            return self._pool_points(mlp[0], points, centres, neighbours)
+        return self._pool_edges(mlp, points, centres.pos, neighbours)
 
     def convolve(
         self, x: Tensor | None, pos: Tensor | tuple[Tensor, Tensor], edge_index: Tensor
@@ -159,6 +166,22 @@ class SetAbstraction(MessagePassing):
             )
         )
 
+    def _pool_points(
+        self, layer: Dense, points: Points, centres: Points, neighbours: Neighbours
+    ) -> Tensor:
+        """For a linear :math:`h`, the centre's term comes out of the maximum: no edge is left."""
+        sets, pos = points.batch, at_least_float32(points.pos)
+        # From the set's middle, so that its distance from the origin costs no digits.
+        pos = (pos - ops.broadcast(ops.pool(pos.detach(), sets, "mean"), sets)) / self.offset_unit
+        weight, bias = layer.linear.weight, layer.linear.bias
+        with without_autocast(pos):
+            weight = weight.to(pos.dtype)
+            rows = ops.linear(join(points.x, pos).to(pos.dtype), weight)
+            peaks = grouping.neighbour_max(rows, neighbours)
+            own = pos.index_select(0, centres.rows)
+            out = peaks.addmm(own, weight[:, -pos.size(1) :].T, alpha=-1)
+        return (out if bias is None else out + bias).to(layer.linear.weight.dtype)
+
     def _pool_edges(
         self, mlp: SharedMLP, points: Points, centres: Tensor, neighbours: Neighbours
     ) -> Tensor:
@@ -169,13 +192,16 @@ class SetAbstraction(MessagePassing):
             if step < len(centres):
                 tiles = zip(*(rows.split(step) for rows in (centres, *neighbours)), strict=True)
                 mlp = mlp.folded()
-        table = None if points.x is None else mlp[0].project(points.x, centres.size(1))
+        x, table = points.x, None
+        if x is not None and x.size(1) > _WIDEST_GATHER:
+            x, table = None, mlp[0].project(x, centres.size(1))
         outs = []
         for pos, index, count in tiles:
             source, offset, sets, mask = grouping.edges(points.pos, pos, Neighbours(index, count))
             offset = offset if self.offset_unit == 1 else offset / self.offset_unit
             lookup = None if table is None else ops.Lookup(table, source)
-            outs.append(mlp.pool(offset, sets, lookup=lookup, mask=mask))
+            rows = offset if x is None else join(x.index_select(0, source), offset)
+            outs.append(mlp.pool(rows, sets, lookup=lookup, mask=mask))
         return outs[0] if len(outs) == 1 else torch.cat(outs)
 
     def _check_radius(self, points: Points, neighbours: Neighbours) -> None:

@@ -124,12 +124,16 @@ class Dense(nn.Module):
             return ops.linear_max(
                 x, *own, sets, norm=self.norm, act=self.act, context=context, mask=mask
             )
-        plain = self.norm is None and self.act is None and lookup is None and not self._drops
-        if plain and reduce in ("sum", "mean"):  # A linear map commutes with these.
+        if self.is_linear and lookup is None and reduce in ("sum", "mean"):  # They commute.
             sizes = (sets.sizes if reduce == "sum" else sets.sizes.clamp(max=1)).unsqueeze(1)
             out = ops.linear(ops.pool(x, sets, reduce), self.linear.weight)
             return out if self.linear.bias is None else out + (sizes * self.linear.bias).to(out)
         return ops.pool(self(x, lookup=lookup, mask=mask), sets, reduce)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether nothing follows the linear map."""
+        return self.norm is None and self.act is None and not self._drops
 
     @property
     def _drops(self) -> bool:

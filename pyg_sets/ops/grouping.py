@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from pyg_sets.data import SetLayout
-from pyg_sets.ops.backend import use_kernels
+from pyg_sets.ops.backend import needs_grad, use_kernels
+from pyg_sets.ops.cpu.segment import segment_max
 from pyg_sets.ops.geometry import Neighbours
+from pyg_sets.ops.library import at_least_float32
 from pyg_sets.ops.pooling import broadcast, pool
 
 # Without gradients, edges go through a network this many entries at a time. On the CPU the
@@ -46,6 +48,16 @@ def edges(pos: Tensor, centres: Tensor, neighbours: Neighbours) -> Edges:
 @torch.compiler.disable
 def _used_slots(index: Tensor, count: Tensor, used: Tensor) -> tuple[Tensor, SetLayout]:
     return torch.from_numpy(index.numpy()[used.numpy()]), SetLayout.from_sizes(count.numpy())
+
+
+def neighbour_max(x: Tensor, neighbours: Neighbours) -> Tensor:
+    """The maximum of ``x`` over the neighbours of each centre, which must have some."""
+    index = neighbours.index
+    if use_kernels(x):
+        ptr = torch.arange(len(index) + 1) * index.size(1)
+        values, rows = segment_max(at_least_float32(x.detach()), ptr, index.flatten(), 1.0)
+        return x.gather(0, rows) if needs_grad(x) else values.to(x.dtype)
+    return x.gather(0, index.gather(1, x.detach()[index].argmax(1)))
 
 
 def centres_per_tile(pos: Tensor, entries_per_centre: int) -> int:

@@ -26,13 +26,16 @@ def call_model(model, x, batch, size):
     return model(Data(pos=x[:, :3], x=x[:, 3:], batch=batch, ptr=torch.zeros(size + 1)))
 
 
+def narrowed(widths):
+    return [*map(narrowed, widths)] if isinstance(widths, list) else widths // 12
+
+
 def model_case(name, level):
     def build():
         known = pyg_sets.create_model(name, CHANNELS, 4).options
         options = {key: value for key, value in SMALL.items() if key in known}
         if name.startswith("pointnet2"):
-            levels = known["local_channels"]
-            options["local_channels"] = [[[w // 16 for w in s] for s in level] for level in levels]
+            options["local_channels"] = narrowed(known["local_channels"])
             options["decoder_channels"] = [[8]] * len(known["decoder_channels"])
         return pyg_sets.create_model(name, CHANNELS, 4, level=level, **options)
 

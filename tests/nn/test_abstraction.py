@@ -24,11 +24,16 @@ def stock(mlp):
 @pytest.mark.parametrize("other_devices", [False, True], ids=["cpu", "portable"])
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("r", [0.25, None])
-@pytest.mark.parametrize("widths", [[7, 12], [7, 12, 9, 20]], ids=["one layer", "three"])
-def test_agrees_with_pygs_pointnet_conv(r, widths, training, other_devices):
-    rows, batch = random_sets(SIZES, 7, dtype=torch.float64)
+@pytest.mark.parametrize(
+    "widths, linear",
+    [([7, 12], True), ([15, 12], False), ([7, 12, 9], False), ([15, 12, 9, 20], False)],
+    ids=["linear", "one layer", "narrow input", "three"],
+)
+def test_agrees_with_pygs_pointnet_conv(r, widths, linear, training, other_devices):
+    rows, batch = random_sets(SIZES, widths[0], dtype=torch.float64)
     rows.requires_grad_()
-    layer = SetAbstraction(SharedMLP(widths, norm="batch"), ratio=0.4, r=r, k=12)
+    mlp = SharedMLP(widths, norm="batch", plain_last=linear)
+    layer = SetAbstraction(mlp, ratio=0.4, r=r, k=12)
     conv = PointNetConv(add_self_loops=False)
     conv.local_nn = stock(layer.double().train(training).local_nn)
     points = order_points(rows[:, 3:], rows[:, :3], SetLayout.of(rows, batch))
@@ -49,6 +54,13 @@ def test_agrees_with_pygs_pointnet_conv(r, widths, training, other_devices):
         given = with_gradients(on_edges.convolve(points.x, pos, edge_index), on_edges)
     torch.testing.assert_close(fused, expected)
     torch.testing.assert_close(given, expected)
+
+
+def test_a_linear_map_keeps_its_digits_far_from_the_origin():
+    pos = random_sets([300], 3, tied=True)[0]
+    layer = SetAbstraction(SharedMLP([3, 8], plain_last=True), r=0.3, k=300).eval()
+    near, far = (layer(None, pos + shift).x.sort(0).values for shift in (0, 4096))
+    torch.testing.assert_close(far, near)
 
 
 def test_agrees_with_a_loop_of_its_formula():
