@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import safetensors
@@ -8,7 +9,11 @@ import torch
 import pyg_sets
 from pyg_sets import storage
 from pyg_sets.data import from_list
+from pyg_sets.datasets import open_data
+from pyg_sets.training import predict, schema_of
 from tests.training.samples import assert_same_weights, small_model
+
+FILES = Path(__file__).parent / "files"
 
 
 @pytest.fixture
@@ -38,6 +43,16 @@ def test_every_model_comes_back_the_same(name, tmp_path):
     assert (loaded.config, loaded.metadata) == (model.config, model.metadata)
     assert all(parameter.requires_grad for parameter in loaded.parameters())
     assert torch.equal(loaded(data), model.eval()(data))
+
+
+def test_a_file_of_format_1_opens_and_answers_as_it_did():
+    """Release 0.1.0 wrote it. Never write it again: a new format gets a file of its own."""
+    model, table = pyg_sets.load(FILES / "format1.safetensors"), FILES / "scans.csv"
+    found = predict(model, table)
+    assert found.columns == ["post", "rod"]
+    expected = [0.32994, 0.73668, 0.66586, 0.61918, 0.26752, 0.68405, 0.27707, 0.74901]
+    assert found.values[:, 1].tolist() == pytest.approx(expected, abs=2e-5)
+    assert open_data(table, schema=schema_of(model)).test.names == ["s2", "s3"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-VERSION = 7
+VERSION = 8
 """Raise this whenever a reader, the sampling or the layout changes what a cache holds."""
 
 DTYPES = {

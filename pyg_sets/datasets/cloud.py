@@ -46,7 +46,7 @@ class Cloud:
                 bad = ~(np.abs(values) <= limits.MAX_MAGNITUDE)
                 raise ValueError(
                     f"point {np.argwhere(bad)[0, 0] + 1:,} has the {name} {values[bad][0]}: "
-                    f"expected finite numbers up to {limits.MAX_MAGNITUDE:g}"
+                    f"expected finite numbers up to {limits.MAX_MAGNITUDE:g}, and no empty cell"
                 )
         if self.face is None or len(self.face) == 0:
             return replace(self, face=None)

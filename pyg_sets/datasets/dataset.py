@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch_geometric.data import Batch, Data, Dataset
 
 from pyg_sets.data import SetLayout, make_batch
 from pyg_sets.datasets.cache import Store
-from pyg_sets.datasets.encoding import Encoder
+from pyg_sets.datasets.encoding import CHUNK_VALUES, Encoder
+from pyg_sets.datasets.fingerprints import fingerprints, packed, unpacked
 from pyg_sets.datasets.schema import Schema
 
 Indices = Sequence[int] | np.ndarray | Tensor
@@ -104,6 +106,18 @@ class SetDataset(Dataset):
         moved._ids, moved._indices = self._selected(), None
         moved._resident = _Resident(self._encoder, np.unique(moved._ids), torch.device(device))
         return moved
+
+    def fingerprints(self) -> np.ndarray:
+        """A hash of each item's inputs, without ``transform``, that ignores their order."""
+        ends = self.sizes.cumsum() * self.schema.in_channels // CHUNK_VALUES
+        parts = map(self._gather, np.split(self._selected(), np.flatnonzero(np.diff(ends)) + 1))
+        return np.concatenate([fingerprints(sets.host_ptr[:-1], found) for sets, found in parts])
+
+    def trained_schema(self, earlier: Schema | None = None) -> Schema:
+        """The schema of a model that is trained on these sets, after those of ``earlier``."""
+        known = (unpacked(schema.split.trained) for schema in (self.schema, earlier) if schema)
+        split = replace(self.schema.split, trained=packed(self.fingerprints(), *known))
+        return replace(self.schema, split=split)
 
     def index_select(self, idx: Any) -> "SetDataset":
         subset = super().index_select(idx)

@@ -155,10 +155,6 @@ def _label_from_table(
 
     if len(tables) > 1:
         raise ValueError(f"has several tables of labels, {listed(tables)}: keep one")
-    try:
-        rows, facts = file_labels(files.read(tables[0]), reading)
-    except ValueError as error:
-        raise ValueError(f"{tables[0]}: {error}") from None
     # A row names a file by any ending of its path, with or without the suffix.
     endings: dict[str, list[Item]] = {}
     for item in items:
@@ -166,9 +162,17 @@ def _label_from_table(
         for parts in (item.name.split("/"), _stem(item.name).split("/")):
             for start in range(len(parts)):
                 endings.setdefault(fold("/".join(parts[start:])), []).append(item)
+
+    def named(name: str) -> list[Item]:
+        return endings.get(fold(name.replace("\\", "/").removeprefix("./")), [])
+
+    try:
+        rows, facts = file_labels(files.read(tables[0]), reading, named)
+    except ValueError as error:
+        raise ValueError(f"{tables[0]}: {error}") from None
     absent = []
     for name, (label, split) in rows.items():
-        found = endings.get(fold(name.replace("\\", "/").removeprefix("./")), [])
+        found = named(name)
         if len(found) > 1:
             paths = listed(item.name for item in found)
             raise ValueError(f"{tables[0]}: {name!r} may be any of {paths}: give its folder too")

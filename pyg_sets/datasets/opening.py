@@ -75,8 +75,8 @@ def open_data(
             ``"ShapeNetPart"``; a folder; an archive or its URL; a table; a DataFrame or a dict
             of columns.
         schema: A model's schema. Data is then prepared and split as it was in training, and the
-            options that the schema settles are not read. Unsplit data that shares no sets with the
-            training data is all ``test``.
+            options that the schema settles are not read. Other data without splits is ``test``,
+            except for copies of sets that the model was trained on.
         grow: With ``schema``: append new classes, targets, columns and categories to its own.
             Sets that lack an input get zeros.
         task: By default the labels decide.
@@ -172,7 +172,9 @@ def _check_choices(**options: tuple[Any, Any]) -> None:
 
 def _refuse(**options: Any) -> None:
     if given := [name for name, value in options.items() if value not in (None, (), [])]:
-        raise ValueError(f"{given[0]} applies only to tables, but the data is files")
+        raise ValueError(
+            f"{given[0]} applies only to tables, but the data is files: give one table"
+        )
 
 
 def _names(columns: Columns) -> tuple[str, ...]:
@@ -217,9 +219,9 @@ def split_store(
         encoder = Encoder(store, schema, ids, names, labelled=True)
         if fresh or grow:
             schema = encoder.schema = replace(schema, split=splitter.with_witnesses(rule, encoder))
-        elif not splitter.recognises(rule, encoder):
-            splits = splitter.as_new()
-        if not (fresh or grow):
+            splitter.note_leaks(splits, rule, encoder, notes)
+        else:
+            splits = splitter.for_model(splits, rule, encoder, notes)
             notes += fitting.unknown_categories(store, schema)
     for note in notes:
         warnings.warn(f"{source.name}: {note}", DataWarning, stacklevel=3)

@@ -54,7 +54,8 @@ def layout_of(files: Files, reading: Reading, release: str | None = None) -> Lay
         if name.endswith("synsetoffset2category.txt"):
             return _shapenet(files, name.removesuffix("synsetoffset2category.txt"), reading)
     if packs := [name for name in shallow if re.search(r"ply_data_(train|test)\w*\.h5$", name)]:
-        classes = _text(files, packs[0][: packs[0].rfind("/") + 1] + "shape_names.txt").split()
+        text = _text(files, packs[0][: packs[0].rfind("/") + 1] + "shape_names.txt")
+        classes = list(filter(None, map(str.strip, text.splitlines())))
         return Layout(_hdf5_items(files, packs, classes), dict(_SAMPLED), [], 1024, classes)
     for size in [release] if release else ["40", "10"]:
         for name in shallow:
@@ -108,14 +109,14 @@ def _hdf5_arrays(raw: bytes, num_classes: int) -> tuple[np.ndarray, np.ndarray, 
             )
             if array.external or array.is_virtual or array.file != file:
                 raise ValueError(f"{key} refers to another file")
-        pos, labels = stored["data"][()], stored["label"][()].ravel().astype(np.int64)
+        pos, labels = stored["data"][()], stored["label"][()].ravel().astype(np.float64)
         normals = stored["normal"][()] if "normal" in stored else None
     shapes = {pos.shape, pos.shape if normals is None else normals.shape}
     if len(shapes) > 1 or pos.ndim != 3 or pos.shape[::2] != (len(labels), 3):
         raise ValueError(f"expected {len(labels)} shapes of [points, 3], got {sorted(shapes)}")
-    if not all(0 <= label < num_classes for label in labels):
+    if not np.isin(labels, np.arange(num_classes)).all():
         raise ValueError(f"has labels outside the {num_classes} classes of shape_names.txt")
-    return pos, labels, normals
+    return pos, labels.astype(np.int64), normals
 
 
 def _shapenet(files: Files, folder: str, reading: Reading) -> Layout:

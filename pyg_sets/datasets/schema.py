@@ -60,6 +60,7 @@ class SplitRule:
 
     A set's draw is a hash of ``seed`` and its name, so it stays on its side when other sets come
     and go. ``witnesses`` are hashes of a few sets, by which the same data is recognised later.
+    ``trained`` has a fingerprint of each set that a model was trained on; training fills it in.
     """
 
     seed: int = 0
@@ -67,6 +68,7 @@ class SplitRule:
     val_fraction: float = 0.0
     cuts: tuple[Cut, ...] = ()
     witnesses: tuple[str, ...] = ()
+    trained: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True)

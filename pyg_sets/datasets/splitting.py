@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from pyg_sets.datasets.dataset import SetDataset
 from pyg_sets.datasets.encoding import Encoder
+from pyg_sets.datasets.fingerprints import unpacked
 from pyg_sets.datasets.names import fold, match_values
 from pyg_sets.datasets.schema import Cut, SplitRule
 
@@ -27,10 +29,6 @@ class Splitter:
                 for stratum, name in zip(self.strata, self.keys, strict=True)
             ]
         self.keys = [fold(key) if files else key for key in self.keys]
-
-    def as_new(self) -> np.ndarray:
-        """Each set's split in data that no model has seen."""
-        return np.array([split or "test" for split in self.given], "U5")
 
     def draw(self, rule: SplitRule, fit: bool) -> tuple[np.ndarray, SplitRule]:
         """Each set's split, and the rule that gives it again.
@@ -63,20 +61,48 @@ class Splitter:
         return splits, replace(rule, cuts=tuple(sorted(cuts, key=lambda cut: cut.stratum)))
 
     def with_witnesses(self, rule: SplitRule, encoder: Encoder) -> SplitRule:
-        """``rule`` with what :meth:`recognises` needs."""
+        """``rule`` with what tells :meth:`for_model` that this is the data it was drawn on."""
         if not rule.cuts and None not in self.given:
             return rule
         chosen = sorted(zip(self._name_hashes(), self.ids, strict=True))[:WITNESSES]
-        witnesses = {f"{name}:{_contents(encoder, i)}" for name, i in chosen}
-        return replace(rule, witnesses=tuple(sorted(witnesses.union(rule.witnesses))))
+        witnesses = _witnesses(chosen, encoder).union(rule.witnesses)
+        return replace(rule, witnesses=tuple(sorted(witnesses)))
 
-    def recognises(self, rule: SplitRule, encoder: Encoder) -> bool:
-        """Whether this is the data that ``rule`` was drawn on, or overlaps with it."""
+    def for_model(
+        self, drawn: np.ndarray, rule: SplitRule, encoder: Encoder, notes: list[str]
+    ) -> np.ndarray:
+        """The splits to score a model on: as ``drawn`` for the data that ``rule`` was made on.
+
+        Of other data without splits, what the model was not trained on is for testing.
+        """
         names = {witness.partition(":")[0] for witness in rule.witnesses}
-        return bool(names) and any(
-            name in names and f"{name}:{_contents(encoder, i)}" in rule.witnesses
-            for name, i in zip(self._name_hashes(), self.ids, strict=True)
-        )
+        named = [
+            pair for pair in zip(self._name_hashes(), self.ids, strict=True) if pair[0] in names
+        ]
+        if named and _witnesses(named, encoder).intersection(rule.witnesses):
+            self.note_leaks(drawn, rule, encoder, notes)
+            return drawn
+        splits = np.array([split or "test" for split in self.given], "U5")
+        if any(self.given):
+            self.note_leaks(splits, rule, encoder, notes)
+            return splits
+        if (seen := _trained_on(self.ids, rule, encoder)).any():
+            notes.append(
+                f"{seen.sum():,} of its {len(seen):,} sets are copies of the model's training "
+                "sets, and are left out of the test split"
+            )
+        return np.where(seen, "train", splits)
+
+    def note_leaks(
+        self, splits: np.ndarray, rule: SplitRule, encoder: Encoder, notes: list[str]
+    ) -> None:
+        """Say where sets that the model was trained on are held out."""
+        for split in ("val", "test"):
+            if (seen := _trained_on(self.ids[splits == split], rule, encoder)).any():
+                notes.append(
+                    f"{seen.sum():,} of its {len(seen):,} {split} sets are copies of the model's "
+                    "training sets, which flatters the scores"
+                )
 
     def _name_hashes(self) -> list[str]:
         return [_hash("witness", key) for key in self.keys]
@@ -86,11 +112,16 @@ def _hash(salt: object, key: str) -> str:
     return hashlib.sha256(f"{salt} {key}".encode(errors="backslashreplace")).hexdigest()[:12]
 
 
-def _contents(encoder: Encoder, i: int) -> str:
-    """A hash that ignores the order of rows, rounding, and the zeros of inputs gained later."""
-    inputs = [v.ravel() for k, v in encoder.elements(np.array([i])).items() if k != "y"]
-    values = np.sort(np.concatenate(inputs)).clip(-6e4, 6e4).astype("<f2")
-    return hashlib.sha256(values[values != 0].tobytes()).hexdigest()[:12]
+def _witnesses(named: list[tuple[str, int]], encoder: Encoder) -> set[str]:
+    names, ids = zip(*named, strict=True)
+    found = SetDataset(encoder, np.array(ids)).fingerprints()
+    return {f"{name}:{contents:012x}" for name, contents in zip(names, found, strict=True)}
+
+
+def _trained_on(ids: np.ndarray, rule: SplitRule, encoder: Encoder) -> np.ndarray:
+    if not (rule.trained and len(ids)):
+        return np.zeros(len(ids), bool)
+    return np.isin(SetDataset(encoder, ids).fingerprints(), unpacked(rule.trained))
 
 
 def _cut(stratum: str, draws: np.ndarray, test: float, val: float) -> Cut:

@@ -1,5 +1,6 @@
 """What a table says about whole sets: their classes or targets, and their splits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,9 @@ class Groups:
         if differing.any():
             rows = self.rows(differing.argmax())
             a, b = sorted(rows[[np.nanargmin(values[rows]), np.nanargmax(values[rows])]])
-            cells = [f"'{self.sheet.frame[name].iloc[i]}' on {self.sheet.place(i)}" for i in (a, b)]
+            cells = [
+                f"{str(self.sheet.frame[name].iloc[i])!r} on {self.sheet.place(i)}" for i in (a, b)
+            ]
             raise ValueError(
                 f"set {self.ids[differing.argmax()]!r} has different values of {name!r}, "
                 f"{' and '.join(cells)}: {advice}"
@@ -130,10 +133,16 @@ def set_splits(
     return name, [order[int(i)] for i in shared]
 
 
-def file_labels(raw: bytes, reading: Reading) -> tuple[dict[str, tuple[Any, str | None]], dict]:
-    """From a table with a row per file: each file's label and split, and facts for the schema."""
+def file_labels(
+    raw: bytes, reading: Reading, names_file: Callable[[str], Any]
+) -> tuple[dict[str, tuple[Any, str | None]], dict]:
+    """From a table with a row per file: each file's label and split, and facts for the schema.
+
+    Its files are in the first of the columns with the most different cells that ``names_file``.
+    """
     sheet = load_sheet(raw, Reading(decimal=reading.decimal or reading.usual_decimal))
-    groups = Groups(sheet, sheet.names[0])
+    found = [len(list(filter(names_file, sheet.codes(name)[1]))) for name in sheet.names]
+    groups = Groups(sheet, sheet.names[found.index(max(found))])
     key, files = groups.column, groups.ids
     split_column, splits = set_splits(groups, reading, [key])
     columns = [name for name in sheet.names if name not in (key, split_column)]

@@ -1,5 +1,6 @@
 """Tables with one row per element: CSV, TSV, Parquet or a DataFrame."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,11 @@ def _groups(sheet: Sheet, reading: Reading) -> Groups:
     groups = Groups(sheet, reading.set_column)
     if len({name.casefold() for name in groups.ids}) < len(groups.ids):
         sheet.notes.append("has set ids that differ only in letter case, and are separate sets")
+    if (
+        re.match(r"(grand |sub)?totals?\b", groups.ids[-1], re.I)
+        and groups.ptr[-1] - groups.ptr[-2] == 1
+    ):
+        sheet.notes.append(f"read the row {groups.ids[-1]!r} as a set: delete it if it is a sum")
     return groups
 
 

@@ -57,7 +57,12 @@ def move(batch: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
     """``batch`` with its inputs as a model wants them, and its layout read before it leaves."""
     sets = layout_of(batch)
     if sets.device != device:
-        batch, sets = batch.to(device, non_blocking=device.type == "cuda"), sets.to(device)
+        # Only from pinned memory does a copy to a card go on while the card works.
+        queued = device.type == "cuda" and sets.device.type == "cpu"
+        batch = (batch.pin_memory() if queued else batch).to(device, non_blocking=queued)
+        sets = (
+            sets.to(device) if sets.order is not None else sets.from_sizes(sets.host_sizes, device)
+        )
     batch.ptr, batch.batch, batch._layout = sets.ptr, sets.batch, sets
     for key in INPUT_KEYS:
         if key in batch and batch[key].dtype != dtype:

@@ -62,7 +62,7 @@ def evaluate(
         batches = batches[distributed.get_rank() :: distributed.get_world_size()]
     tally = _Tally()
     for batch, found in outputs(model, dataset, batches):
-        check_labels(model, batch)
+        check_labels(model, batch.cpu("y"))
         if batch.y.is_floating_point():
             _add_regression(tally, batch, found, schema)
         else:
@@ -92,7 +92,7 @@ def _choose(splits: Splits, split: str | None) -> str:
 
 
 def _add_regression(tally: _Tally, batch: Batch, found: Tensor, schema: Schema | None) -> None:
-    targets = batch.y.cpu().reshape(found.shape)
+    targets = batch.y.reshape(found.shape)
     tally.sums["loss"] += float((found - targets).square().nansum())
     tally.sums["labels"] += int((~targets.isnan()).sum())
     tally.rows["targets"].append(in_data_units(targets, schema).numpy())
@@ -102,7 +102,7 @@ def _add_regression(tally: _Tally, batch: Batch, found: Tensor, schema: Schema |
 def _add_classes(
     tally: _Tally, batch: Batch, logits: Tensor, schema: Schema | None, by_element: bool
 ) -> None:
-    y = batch.y.cpu().reshape(-1).long()
+    y = batch.y.reshape(-1).long()
     labels, predicted, classes = y.numpy(), logits.argmax(1).numpy(), logits.size(1)
     known = labels >= 0
     tally.sums["loss"] += float(cross_entropy(logits, y)) * known.sum()

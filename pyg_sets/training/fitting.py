@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +28,10 @@ from pyg_sets.training.checkpoints import (
     saved_run,
 )
 from pyg_sets.training.devices import is_first_process, pick_device, placement
-from pyg_sets.training.losses import task_loss
+from pyg_sets.training.inference import schema_of
 from pyg_sets.training.module import Loss, SetTraining
 from pyg_sets.training.recipe import Recipe, make_optimizer
-from pyg_sets.training.schedule import NormWarmUp, ProgressBar, Schedule
+from pyg_sets.training.schedule import NormMomentum, ProgressBar, Schedule
 from pyg_sets.transforms import Augment
 
 _FEWEST_POINTS = 256
@@ -108,7 +107,10 @@ def fit(
     if recipe.subsample is None:
         recipe = replace(recipe, subsample=_default_subsample(model, sample))
     transform = default_augment(train) if augment is True else augment or None
-    optimizer = make_optimizer(model, recipe) if optimizer is None else optimizer
+    if optimizer is None:
+        # Under mixed precision, Lightning cannot clip the gradients of a fused optimiser.
+        clipped = (trainer_options or {}).get("gradient_clip_val")
+        optimizer = make_optimizer(model, recipe, fused=not clipped)
 
     plan = BatchPlan(train, recipe.batch_size, 0, processes=_count(options))
     identity = asdict(recipe) | identify(model, train, transform) | {"processes": plan.processes}
@@ -121,21 +123,20 @@ def fit(
             raise FileExistsError(f"{path} exists: pass resume=True to go on from it, or delete it")
     if isinstance(train, SetDataset):
         _check_channels(model, train)
-        model.metadata["schema"] = train.schema.to_dict()
+        model.metadata["schema"] = train.trained_schema(schema_of(model)).to_dict()
     elif "y" in sample and sample.y.is_floating_point():
         model.metadata["task"] = "regression"
 
     seed = int(torch.randint(2**31, ())) if recipe.seed is None else recipe.seed
     schedule = Schedule(recipe, seed, optimizer, plan.steps_per_epoch)
-    loss = partial(task_loss, label_smoothing=recipe.label_smoothing) if loss is None else loss
     val = None if val is None or len(val) == 0 else val
     module = SetTraining(model, plan, val, schedule, optimizer, loss, transform, workers)
-    warm_up = NormWarmUp(model, schedule)
+    norms = NormMomentum(model, schedule)
     options |= {
         "max_epochs": recipe.epochs or -1,
         "callbacks": [
             schedule,
-            warm_up,
+            norms,
             module.watch,
             *callbacks,
             *([ProgressBar(schedule)] if progress else []),
@@ -158,7 +159,7 @@ def fit(
             Trainer(**options).fit(module.train(), ckpt_path=saved and path, weights_only=True)  # type: ignore[arg-type]
     finally:
         schedule.scale_lr(1)
-        warm_up.restore()
+        norms.restore()
         model.zero_grad()
         model.to(home).eval()
     if schedule.signalled and plan.processes == 1:  # After the last step.

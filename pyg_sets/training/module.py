@@ -1,6 +1,7 @@
 """The ``LightningModule`` that trains any of the package's models."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch_geometric.data import Batch
 from pyg_sets.models import SetModel
 from pyg_sets.training.batches import INPUT_KEYS, BatchPlan, item_names, move, resident
 from pyg_sets.training.evaluation import evaluate
+from pyg_sets.training.losses import check_labels, task_loss
 from pyg_sets.training.schedule import LossWatch, Schedule
 from pyg_sets.transforms import RandomPoints
 
@@ -32,7 +34,7 @@ class SetTraining(LightningModule):
         val: Any,
         schedule: Schedule,
         optimizer: Optimizer,
-        loss: Loss,
+        loss: Loss | None,
         augment: Callable[[Batch], Batch] | None,
         workers: int,
     ) -> None:
@@ -42,6 +44,9 @@ class SetTraining(LightningModule):
         self.watch = LossWatch(schedule, self._explain)
         self._plan, self._val, self._workers = plan, val, workers
         self._optimizer = optimizer
+        self._own_loss = loss is not None
+        if loss is None:
+            loss = partial(task_loss, label_smoothing=schedule.recipe.label_smoothing)
         # In a tuple, so that a loss that is a module, such as a teacher, stays out of the state.
         self._functions = loss, augment
         self._input_dtype = next(model.parameters()).dtype
@@ -65,6 +70,8 @@ class SetTraining(LightningModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
+        if device.type != "cpu" and not self._own_loss:
+            check_labels(self.model, batch)  # On a card, a class id out of range only crashes.
         return move(batch, device, self._input_dtype)
 
     def training_step(self, batch: Batch) -> Tensor:

@@ -62,7 +62,7 @@ class Recipe:
             object.__setattr__(self, name, (int if kind is Integral else float)(str(value)))
 
 
-def make_optimizer(model: Module, recipe: Recipe) -> torch.optim.AdamW:
+def make_optimizer(model: Module, recipe: Recipe, *, fused: bool = True) -> torch.optim.AdamW:
     """The default optimiser, over the parameters that require a gradient."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
@@ -71,7 +71,7 @@ def make_optimizer(model: Module, recipe: Recipe) -> torch.optim.AdamW:
         {"params": [p for p in trained if p.dim() > 1], "weight_decay": recipe.weight_decay},
         {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=recipe.lr, fused=True)
+    return torch.optim.AdamW(groups, lr=recipe.lr, fused=fused)
 
 
 def lr_factor(fraction: float) -> float:

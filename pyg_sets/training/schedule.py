@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import BatchNorm1d, Module
 from torch.optim import Optimizer
 from tqdm.auto import tqdm
@@ -18,7 +18,8 @@ from pyg_sets.training.recipe import Recipe, lr_factor
 
 # Reading a loss waits for the device, so on a GPU losses are read in groups, between steps.
 _STEPS_BETWEEN_READS = 50
-_NORM_STEPS = 10
+# Running statistics forget a batch within about this share of the run.
+_NORM_MEMORY = 0.08
 
 
 class Schedule(Callback):
@@ -42,6 +43,7 @@ class Schedule(Callback):
         self._optimizer = optimizer
         self._peaks = [group["lr"] for group in optimizer.param_groups]
         self._tick: float | None = None
+        self._hosts: Any = None
 
     @property
     def fraction(self) -> float:
@@ -65,6 +67,13 @@ class Schedule(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.seed = trainer.strategy.broadcast(self.seed)
+        if trainer.world_size > 1:  # Through the cards, each step would wait for them.
+            self._hosts = distributed.new_group(backend="gloo")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._hosts is not None:
+            distributed.destroy_process_group(self._hosts)
+            self._hosts = None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.scale_lr(lr_factor(self.fraction))
@@ -82,8 +91,9 @@ class Schedule(Callback):
         self._tick = now
         self.stopping = self.signalled
         if trainer.world_size > 1:  # One clock for all, or rates and weights would drift apart.
-            shared = pl_module.all_gather(torch.tensor([self.seconds, self.signalled]))
-            self.seconds, stopping = torch.as_tensor(shared).amax(0).tolist()
+            shared = torch.tensor([self.seconds, self.signalled], dtype=torch.float64)
+            distributed.all_reduce(shared, distributed.ReduceOp.MAX, self._hosts)
+            self.seconds, stopping = shared.tolist()
             self.stopping = bool(stopping)
         if self.fraction >= 1:
             trainer.should_stop = True
@@ -96,11 +106,11 @@ class Schedule(Callback):
             setattr(self, name, state_dict[name])
 
 
-class NormWarmUp(Callback):
-    """Makes a new batch norm's running statistics the plain mean of its first batches.
+class NormMomentum(Callback):
+    """Keeps batch norm's running statistics up with the weights in a short run.
 
-    Their starting values would otherwise linger, and a run of a few dozen steps would score as if
-    it had learnt nothing.
+    With the usual momentum they hold their starting values, or those of far earlier weights, and a
+    run of a few dozen steps would score as if it had learnt nothing.
     """
 
     def __init__(self, model: Module, schedule: Schedule) -> None:
@@ -110,13 +120,19 @@ class NormWarmUp(Callback):
             for norm in model.modules()
             if isinstance(norm, BatchNorm1d) and norm.momentum and norm.track_running_stats
         }
+        self._new: set[Module] = set()
+
+    def on_train_start(self, *_: Any) -> None:
+        step = self._schedule.step
+        self._new = {n for n in self._momenta if int(n.num_batches_tracked) <= step}  # type: ignore[arg-type]
 
     def on_train_batch_start(self, *_: Any) -> None:
-        if self._schedule.step <= _NORM_STEPS:
-            for norm, momentum in self._momenta.items():
-                seen = int(norm.num_batches_tracked)  # type: ignore[arg-type]
-                warm = self._schedule.step == _NORM_STEPS
-                norm.momentum = momentum if warm else max(momentum, 1 / (seen + 1))
+        step, fraction = self._schedule.step, self._schedule.fraction
+        least = -math.expm1(-fraction / max(step, 1) / _NORM_MEMORY)
+        for norm, momentum in self._momenta.items():
+            plain_mean = 1 / (step + 1) if norm in self._new else 0
+            if norm.momentum != (wanted := max(momentum, least, plain_mean)):
+                norm.momentum = wanted
 
     def restore(self) -> None:
         for norm, momentum in self._momenta.items():

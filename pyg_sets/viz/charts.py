@@ -11,6 +11,7 @@ from pyg_sets.viz.drawing import ACCENT, BLUE, GREY, TEXT, array, label, panels
 
 _SCORES = {"val_accuracy": "accuracy", "val_miou": "mean IoU", "val_rmse": "RMSE", "val_mae": "MAE"}
 _MOST_NAMED, _MOST_NUMBERED, _MOST_TARGETS = 64, 20, 12
+_LINEAR_RANGE = 30
 
 
 def learning_curves(history: Sequence[Mapping[str, float]]) -> Figure:
@@ -29,6 +30,9 @@ def learning_curves(history: Sequence[Mapping[str, float]]) -> Figure:
                 epochs, [row[key] for row in history], marker=marker, c=colour, label=names[key]
             )
         ax.set(xlabel="epoch", ylabel=title)
+        values = np.concatenate([line.get_ydata() for line in ax.lines])
+        if 0 < _LINEAR_RANGE * values.min() < values.max():  # Or one spike would flatten the rest.
+            ax.set_yscale("log")
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         ax.grid(alpha=0.25)
         ax.legend(frameon=False)
@@ -47,7 +51,8 @@ def confusion_matrix(counts: Any, class_names: Sequence[str] | None = None) -> F
         )
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     side = min(11.0, 2.0 + 0.3 * size + 0.06 * max(map(len, names)))
-    figure, (ax,) = panels(1, size=(side + 1, side))
+    figure, (ax,) = panels(1, size=(side + 1.2, side))
+    figure.set_layout_engine("compressed")
     image = ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     figure.colorbar(image, ax=ax, shrink=0.7, label="share of the true class")
     ax.set(xlabel="predicted", ylabel="true")

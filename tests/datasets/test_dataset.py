@@ -111,3 +111,14 @@ def test_generated_shapes(monkeypatch):
     assert torch.equal(open_data(force_reload=True).test[0].pos, data.test[0].pos)
     assert not torch.equal(data.train[0].pos, data.test[0].pos)
     assert open_data(schema=data.schema).test.names == data.test.names
+
+
+def test_fingerprints_are_the_same_in_every_release():
+    rows = {
+        "bag": [1, 1, 2, 2, 3, 3],
+        "label": "a",
+        "u": [0, 1, 1, 0, 0, 1],
+        "v": [2, 4, 4, 2, 4, 2],
+    }
+    found = open_data(rows, set_column="bag", test_fraction=0).train.fingerprints().tolist()
+    assert found == [81134687524705, 81134687524705, 61160778695446]

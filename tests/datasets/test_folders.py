@@ -267,6 +267,11 @@ def test_regression_from_a_table_of_labels_keeps_sizes(write, tmp_path):
         open_data(tmp_path / "data")
 
 
+def test_the_files_may_be_in_any_column_of_the_labels(clouds, write):
+    write("data/labels.csv", "label,file\n" + "".join(f"{i % 2},{i}\n" for i in range(5)))
+    assert open_data(clouds(classes="a"), test_fraction=0).train.labels.tolist() == [0, 1, 0, 1, 0]
+
+
 def test_a_split_in_the_table_of_labels_comes_back(clouds, write):
     rows = "".join(f"a/{i}.npy,cup,{'test' if i == 3 else 'train'}\n" for i in range(5))
     write("data/labels.csv", "file,kind,fold\n" + rows)

@@ -106,8 +106,13 @@ def test_hdf5_release(write, tmp_path):
     assert data.schema.class_names[data.test[0].y] == CLASSES[-1]
     assert torch.equal(open_inputs(write("one.npy", pos[0]), data.schema)[0].pos, data.test[0].pos)
     assert len(ModelNet(tmp_path / "root", source=folder, num_points=2048)[0].pos) == 2048
+    write(folder / "shape_names.txt", "\r\n".join(["night stand", *CLASSES[1:]]))
+    test = open_data(folder).test
+    assert test.class_names[test.labels[-1]] == "night stand"
     write("modelnet40_ply_hdf5_2048/ply_data_test1.h5", "cut off")
-    with pytest.raises(BadFilesError, match=r"ply_data_test1\.h5: is damaged"):
+    with h5py.File(folder / "ply_data_test2.h5", "w") as file:
+        file["data"], file["label"] = pos[:1], [0.5]
+    with pytest.raises(BadFilesError, match=r"test1\.h5: is damaged.*\n.*test2\.h5: has labels"):
         open_data(folder)
 
 

@@ -70,6 +70,8 @@ MESHES = {
     "binary.STL": b"solid".ljust(80)
     + struct.pack("<I", 2)
     + b"".join(struct.pack("<12fH", 0, 0, 0, *POINTS[face].ravel(), 0) for face in TRIANGLES),
+    "open3d.npz": saved(np.savez, vertices=POINTS[None], triangles=[TRIANGLES]),
+    "pyg.npz": saved(np.savez, pos=POINTS, face=np.transpose(TRIANGLES)),
     "mesh.npz": saved(np.savez, vertices=POINTS, faces=TRIANGLES),
 }
 CLOUDS = {
@@ -87,6 +89,7 @@ CLOUDS = {
     "plain.npy": saved(np.save, POINTS),
     "fortran.npy": saved(np.save, np.asfortranarray(POINTS, ">f2")),
     "records.npy": saved(np.save, np.rec.fromarrays(POINTS.T, names="x,y,z")),
+    "nested.npy": saved(np.save, np.array([(p,) for p in POINTS], [("Pos", "f4", 3)])),
     "plain.npz": saved(np.savez_compressed, POINTS),
     "axes.npz": saved(np.savez, x=POINTS[:, 0], y=POINTS[:, 1], z=POINTS[:, 2]),
     "ascii.pcd": pcd("ascii", ROWS.replace(" ", "  ")),
@@ -188,6 +191,14 @@ def test_npz_arrays_become_columns():
     cloud = parse("a.npz", raw)
     assert sorted(cloud.columns) == ["label", "x1", "x2"] and cloud.normal.shape == (4, 3)
     assert "'id'" in cloud.notes[0]
+
+
+def test_labels_in_arrays_are_no_inputs():
+    assert list(parse("a.npz", saved(np.savez, pos=POINTS, y=[1, 1, 2, 2])).columns) == ["label"]
+    kinds = [*((axis, "f4") for axis in "xyz"), ("normal", "f4", 3), ("class", "S3")]
+    cloud = parse("a.npy", saved(np.save, np.array([(*p, -p, b"leg") for p in POINTS], kinds)))
+    assert cloud.normal.tolist() == (-POINTS).tolist()
+    assert {name: values[0] for name, values in cloud.columns.items()} == {"label": "leg"}
 
 
 def test_pcd_colours_and_holes():

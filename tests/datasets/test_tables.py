@@ -84,8 +84,16 @@ def test_frames_dicts_and_parquet(write, tmp_path):
     frame = pd.read_csv(path, dtype={"bag": str}, keep_default_na=False, na_values=[""])
     frame.to_parquet(tmp_path / "t.parquet")
     sources = frame, frame.set_index("bag"), frame.convert_dtypes(), frame.to_dict("list")
-    for source in (*sources, tmp_path / "t.parquet"):
+    encoded = {name: frame[name].str.encode("utf-8") for name in ("bag", "colour")}
+    frame.assign(**encoded).astype({"label": "category"}).to_parquet(tmp_path / "bytes.parquet")
+    for source in (*sources, tmp_path / "t.parquet", tmp_path / "bytes.parquet"):
         assert contents(opened(source)) == contents(opened(path))
+
+
+def test_a_row_of_totals_is_pointed_out(write):
+    schema = opened(write("t.csv", CLEAN)).schema
+    with pytest.warns(DataWarning, match="read the row 'Total' as a set"):
+        assert len(open_inputs(write("new.csv", CLEAN + "Total,,1233.875,,1014"), schema)) == 4
 
 
 def test_a_row_index_is_no_feature(write, tmp_path):

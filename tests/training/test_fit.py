@@ -1,6 +1,7 @@
 import os
 import signal
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,12 @@ from torch_geometric import transforms as T
 from torch_geometric.data import Batch, Data, InMemoryDataset
 
 import pyg_sets
-from pyg_sets.training import checkpoints, evaluate, fit, predict, schedule, task_loss
+from pyg_sets.datasets import open_data
+from pyg_sets.training import Recipe, checkpoints, evaluate, fit, predict, schedule, task_loss
 from pyg_sets.training.batches import BatchPlan, move
-from tests.training.samples import assert_same_weights, clouds, small_model
+from pyg_sets.training.module import SetTraining
+from pyg_sets.transforms import Augment
+from tests.training.samples import assert_same_weights, clouds, small_model, write_clouds
 
 QUICK = {"batch_size": 4, "seed": 1, "progress": False}  # Three steps an epoch.
 
@@ -66,6 +70,61 @@ def test_a_run_of_a_few_steps_has_usable_running_statistics():
     norm = next(m for m in model.modules() if isinstance(m, torch.nn.BatchNorm1d))
     assert norm.running_var.max() < 1e-3
     assert norm.momentum == 0.1
+
+
+@pytest.mark.parametrize("budget", [{"epochs": 10}, {"minutes": 1 / 6}])
+def test_running_statistics_belong_to_the_last_weights(budget, clock):
+    model, data = small_model(dropout=0.0), clouds()
+    fit(model, data, lr=0.05, batch_size=12, augment=False, progress=False, **budget)
+    batch = Batch.from_data_list(data)
+    running, own = model(batch), model.train()(batch)
+    assert (running - own).abs().max() < 0.1 * own.abs().max()
+
+
+def test_mixed_precision_with_clipping():
+    model, kinds = small_model(), set()
+    model.head.register_forward_hook(lambda *_: kinds.add(torch.is_autocast_enabled("cpu")))
+    options = {"precision": "bf16-mixed", "gradient_clip_val": 1.0}
+    history = fit(model, clouds(), epochs=4, lr=0.02, trainer_options=options, **QUICK).history
+    assert kinds == {True} and history[-1]["loss"] < history[0]["loss"]
+    assert model.head[-1].linear.weight.dtype == torch.float32
+
+
+def test_training_repeats_under_deterministic_algorithms():
+    """The mode also fills new memory with NaN, which shows whatever reads it unwritten."""
+    models = small_model(), small_model()
+    torch.use_deterministic_algorithms(True)
+    try:
+        for model in models:
+            fit(model, clouds(), clouds(3), epochs=20, subsample=8, **QUICK)
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same_weights(*models)
+
+
+@pytest.mark.parametrize("on_device", [True, False])
+def test_a_whole_step_reads_nothing_from_the_device(on_device, tmp_path):
+    """Meta tensors have no values, so whatever would wait for a card raises."""
+    data, meta = open_data(write_clouds(tmp_path)).train, torch.device("meta")
+    model, recipe = small_model(), Recipe(epochs=100, subsample=8)
+    optimizer = torch.optim.SGD(model.parameters())
+    plan = BatchPlan(data.to(meta) if on_device else data, 4, seed=0)
+    clock = schedule.Schedule(recipe, 0, optimizer, plan.steps_per_epoch)
+    module = SetTraining(model, plan, None, clock, optimizer, None, Augment(rotate=180), 0)
+    norms = schedule.NormMomentum(model, clock)
+    norms.on_train_start()
+    module.to(meta)
+    norms.on_train_batch_start()
+    loss = module.training_step(module.transfer_batch_to_device(plan[0], meta, 0))
+    loss.backward()
+    clock.on_train_batch_end(SimpleNamespace(world_size=1), module)
+    module.watch.on_train_batch_end(None, module, {"loss": loss.detach()})
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+    wrong = Batch.from_data_list([Data(pos=torch.ones(2, 3), y=torch.tensor([3]))])
+    with pytest.raises(ValueError, match="has 3 classes, but y has the class id 3"):
+        module.transfer_batch_to_device(wrong, meta, 0)
 
 
 def test_torch_governs_the_seed_and_validation_changes_nothing():

@@ -1,5 +1,6 @@
 import json
 import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,9 +8,9 @@ import torch
 from filelock import FileLock
 
 import pyg_sets
-from pyg_sets.datasets import open_data
-from pyg_sets.training import embed, evaluate, predict, schema_of, train
-from tests.training.samples import SMALL, assert_same_weights, write_bags, write_clouds
+from pyg_sets.datasets import DataWarning, open_data
+from pyg_sets.training import embed, evaluate, fit, predict, schema_of, train
+from tests.training.samples import AXES, SMALL, assert_same_weights, write_bags, write_clouds
 
 QUICK = {"pictures": False, "progress": False}
 TINY = {"model_options": SMALL, "epochs": 1, **QUICK}
@@ -101,6 +102,45 @@ def test_data_prepared_in_another_way_is_refused(folder):
         evaluate(model, open_data(folder, normalize="none").test)
     with pytest.raises(ValueError, match="no val split"):
         evaluate(model, folder, split="val")
+
+
+@pytest.mark.filterwarnings("error::pyg_sets.datasets.DataWarning")
+@pytest.mark.parametrize("split", [True, False], ids=["split", "unsplit"])
+def test_copies_of_training_files_are_not_scored_as_new(split, folder, tmp_path):
+    def copies(name, paths, inner=""):
+        for i, path in enumerate(map(Path, paths)):
+            label = next(part for part in path.parts if part in AXES)
+            (tmp_path / name / label / inner).mkdir(parents=True, exist_ok=True)
+            np.save(tmp_path / name / label / inner / f"{name}{i}.npy", np.loadtxt(path)[::-1])
+        return tmp_path / name
+
+    if not split:
+        for path in [*folder.glob("*/*/*")]:
+            path.rename(path.parent.with_name(path.parent.name + path.name))
+    run = train(folder, **TINY)
+    model, known, held = pyg_sets.load(run.folder), run.data.train.names, run.data.test.names
+    with pytest.warns(DataWarning, match=f"{len(known)} of its 33 sets are copies"):
+        scores = evaluate(model, copies("all", known + held))
+    assert scores["confusion"] == run.scores["test"]["confusion"]
+    with pytest.warns(DataWarning), pytest.raises(ValueError, match="no test or val split"):
+        evaluate(model, copies("one", known[:1]))
+    with pytest.warns(DataWarning, match="2 of its 3 test sets are copies.*flatters"):
+        assert evaluate(model, copies("said", known[:2] + held[:1], "test"))["sets"] == 3
+    assert evaluate(model, copies("held", held))["sets"] == len(held)
+
+    fit(model, open_data(tmp_path / "held", schema=schema_of(model)).test, epochs=1, progress=False)
+    with pytest.warns(DataWarning, match="33 of its 33"):
+        assert open_data(tmp_path / "all", schema=schema_of(model)).test is None
+
+
+def test_sets_of_categories_are_told_apart_under_the_same_ids():
+    def baskets(*items):
+        return {"id": [1, 1, 2, 2, 3, 3, 4, 4], "label": [*"aabbaabb"], "item": [*"".join(items)]}
+
+    options = {"set_column": "id", "test_fraction": 0, "epochs": 1, **QUICK}
+    model = train(baskets("pq", "rs", "pr", "qs"), "simple", **options).model
+    with pytest.warns(DataWarning, match="1 of its 4 sets are copies"):
+        assert evaluate(model, baskets("ps", "qr", "pp", "sr"))["sets"] == 3
 
 
 def test_default_folders_are_numbered_and_the_seed_fixes_the_weights(folder):

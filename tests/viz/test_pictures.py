@@ -105,3 +105,9 @@ def test_balls_have_each_radius_and_hold_their_points():
 def test_bad_input(draw, message):
     with pytest.raises(ValueError, match=message):
         draw()
+
+
+def test_a_spike_does_not_flatten_a_curve():
+    for losses, scale in (([2, 1], "linear"), ([260, 0.1], "log"), ([260, 0], "linear")):
+        history = [{"epoch": i, "loss": loss} for i, loss in enumerate(losses)]
+        assert viz.learning_curves(history).axes[0].get_yscale() == scale

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from pyg_sets.datasets import limits
-from pyg_sets.datasets.cloud import Cloud
+from pyg_sets.datasets.cloud import LABEL, Cloud
 from pyg_sets.datasets.messages import listed
 from pyg_sets.datasets.readers.columns import (
     Hints,
@@ -60,7 +60,7 @@ def read_npy(raw: bytes, hints: Hints) -> Cloud:
 def _from_array(array: np.ndarray, hints: Hints) -> Cloud:
     if array.dtype.names is None:
         return from_matrix(array, hints)
-    return from_named(_columns({name: array[name].ravel() for name in array.dtype.names}), hints)
+    return _from_arrays({name: array.ravel()[name] for name in array.dtype.names}, hints)
 
 
 def read_npz(raw: bytes, hints: Hints) -> Cloud:
@@ -70,36 +70,62 @@ def read_npz(raw: bytes, hints: Hints) -> Cloud:
     limits.check(sum(m.file_size for m in archive.infolist()), limits.MAX_FILE_BYTES, "bytes")
     with damaged("an NPZ file"):
         members = {PurePosixPath(name).stem: archive.read(name) for name in archive.namelist()}
-    arrays = {name.lower(): load_array(member) for name, member in members.items()}
+    arrays = {name: load_array(member) for name, member in members.items()}
     if len(arrays) == 1:
         return _from_array(arrays.popitem()[1], hints)
-    key = next((key for key in (*_POS_KEYS, "x", "features") if key in arrays), None)
-    if key is None or arrays[key].ndim == 0:
+    if not {*_POS_KEYS, "x", "features"} & set(map(str.lower, arrays)):
         raise ValueError(f"expected an array named {' or '.join(_POS_KEYS)}, got {listed(arrays)}")
+    return _from_arrays(arrays, hints)
+
+
+def _from_arrays(given: dict[str, np.ndarray], hints: Hints) -> Cloud:
+    arrays = {
+        name.lower(): array[0] if array.ndim == 3 and len(array) == 1 else array
+        for name, array in given.items()
+    }
+    if len(arrays) < len(given):
+        raise ValueError(f"has names that differ only in letter case among {listed(given)}")
+    key = next(key for key in (*_POS_KEYS, "x", "features", *arrays) if key in arrays)
+    if arrays[key].ndim == 0:
+        raise ValueError(f"{key!r} must have a row for each point, but is one number")
     size, face, columns = len(arrays[key]), None, {}
     if key in _POS_KEYS:
         base = from_matrix(arrays.pop(key), Hints(kind="clouds"))
-        size = len(base)
         columns = dict(zip("xyz", base.pos.T, strict=False)) | base.columns
         if base.normal is not None:
             arrays.setdefault("normal", base.normal)
-        face = arrays.pop("faces", arrays.pop("face", None))
-    if face is not None and (face.shape[1:] != (3,) or face.dtype.kind not in "iu"):
-        raise ValueError(f"faces must be integers [faces, 3], got {face.dtype} {list(face.shape)}")
+        face = _take_faces(arrays)
+        if "y" in arrays and arrays["y"].shape == (size,) and LABEL not in arrays:
+            arrays[LABEL] = arrays.pop(
+                "y"
+            )  # PyG's name. As an input it would give the answer away.
     others = [name for name, array in arrays.items() if array.shape[:1] != (size,)]
     rows = _columns({name: array for name, array in arrays.items() if name not in others})
-    if key in _POS_KEYS:
-        rows = {f"{name}1" if name in columns else name: values for name, values in rows.items()}
+    rows = {f"{name}1" if name in columns else name: values for name, values in rows.items()}
     cloud = from_named(columns | rows, hints)
-    cloud.face = None if face is None else face.astype(np.int64)
+    cloud.face = face
     if others:
         cloud.notes.append(f"left out arrays without a row for each point: {listed(others)}")
     return cloud
 
 
+def _take_faces(arrays: dict[str, np.ndarray]) -> np.ndarray | None:
+    key = next((key for key in ("faces", "triangles", "face") if key in arrays), None)
+    if key is None:
+        return None
+    face = arrays.pop(key)
+    if key == "face" and face.shape[:1] == (3,):  # PyG's name and layout.
+        face = face.T
+    if face.shape[1:] != (3,) or face.dtype.kind not in "iu":
+        raise ValueError(f"faces must be integers [faces, 3], got {face.dtype} {list(face.shape)}")
+    return face.astype(np.int64)
+
+
 def _columns(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     columns: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
+        if array.dtype.kind == "S":
+            array = np.strings.decode(array, "utf-8")
         if array.dtype.kind not in "fiubU" or array.ndim > 2:
             raise ValueError(f"{name!r} must be a row of numbers for each point, got {array.dtype}")
         width = 1 if array.ndim == 1 else array.shape[1]

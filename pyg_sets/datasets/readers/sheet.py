@@ -55,10 +55,7 @@ class Sheet:
             raise ValueError(
                 f"column {name!r} holds lists: give each value its own column, or ignore it"
             ) from None
-        words = [
-            number_name(v) if isinstance(v, float) and np.isfinite(v) else _tidy(str(v))
-            for v in distinct
-        ]
+        words = list(map(_word, distinct))
         if all(re.fullmatch(r"(-?\d+[.,]0)?", word) for word in words):
             words = [word[:-2] for word in words]  # Whole numbers that were saved as floats.
         places = {word: i for i, word in enumerate(dict.fromkeys(filter(None, words)))}
@@ -114,8 +111,11 @@ def _is_amount(word: str) -> bool:
     return is_number(word) or bool(re.fullmatch(r"-?[\d.,]+ [^\d\s]{1,4}", word))
 
 
-def _tidy(text: str) -> str:
-    """``text`` without differences that cannot be seen."""
+def _word(cell: object) -> str:
+    """A cell as text, without differences that cannot be seen."""
+    if isinstance(cell, float) and np.isfinite(cell):
+        return number_name(cell)
+    text = cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
     return unicodedata.normalize("NFC", text).strip().strip("\u200b\ufeff")
 
 
