@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from pyg_sets.ops import linear_max
+from pyg_sets.ops.cpu import buffers
 
 
 @dataclass
@@ -133,6 +134,7 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
     def high_water() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    buffers.release()
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     idle = high_water()

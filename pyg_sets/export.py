@@ -9,7 +9,7 @@ from pyg_sets.models import SetModel
 
 
 class TensorModel(nn.Module):
-    """A model that takes ``x``, ``sizes`` and, if it has one, ``condition`` in place of a ``Batch``.
+    """A model that takes ``x``, ``sizes`` and any ``condition`` in place of a ``Batch``.
 
     ``x`` is ``pos``, ``normal`` and ``x`` side by side, with one set after another. ``sizes`` has
     the number of rows of each set.
@@ -35,7 +35,8 @@ class TensorModel(nn.Module):
 def export(model: SetModel) -> ExportedProgram:
     """Trace :class:`TensorModel` for any number of sets of any sizes.
 
-    Pass the result to ``torch.export.save`` or, if the model has no searches, ``torch.onnx.export``.
+    Pass the result to ``torch.export.save`` or, for a model without searches, to
+    ``torch.onnx.export``.
 
     >>> from pyg_sets import create_model
     >>> program = export(create_model("simple", 3, 4).eval())

@@ -90,8 +90,8 @@ class SetModel(nn.Module):
             raise ValueError(f"condition_channels must be 0 or more, got {condition_channels}")
         if self.geometric and not 0 < pos_channels <= in_channels:
             raise ValueError(
-                f"pos_channels must be from 1 to in_channels ({in_channels}), which counts pos too; "
-                f"got {pos_channels}"
+                f"pos_channels must be from 1 to in_channels ({in_channels}), which counts pos "
+                f"too; got {pos_channels}"
             )
         self.in_channels = in_channels
         self.out_channels = out_channels

@@ -32,7 +32,7 @@ class Points(NamedTuple):
 
 
 def order_points(x: Tensor | None, pos: Tensor, sets: SetLayout) -> Points:
-    """The points in canonical order, so that nothing after depends on the order that they came in."""
+    """The points in canonical order, so that nothing after depends on how they came."""
     if pos.dim() != 2 or not pos.is_floating_point():
         raise ValueError(
             f"pos must be floating-point [elements, dimensions], got {pos.dtype} {list(pos.shape)}"
@@ -242,7 +242,7 @@ class MultiScaleSetAbstraction(nn.Module):
         super().__init__()
         if not 0 < len(local_nns) == len(r) == len(k):
             raise ValueError(
-                f"expected a network, r and k per scale, got {len(local_nns)}, {len(r)} and {len(k)}"
+                f"expected a network, r and k per scale, got {len(local_nns)}, {len(r)}, {len(k)}"
             )
         self.scales = nn.ModuleList(
             SetAbstraction(

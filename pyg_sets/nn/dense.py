@@ -101,10 +101,9 @@ class Dense(nn.Module):
         With ``table = layer.project(c, x.size(1))``, ``layer(x, lookup=Lookup(table, batch))``
         equals ``layer(torch.cat([c[batch], x], dim=1))``.
         """
-        if shared.size(1) + own_channels != self.linear.in_features:
-            raise ValueError(
-                f"expected {self.linear.in_features} channels, got {shared.size(1)} + {own_channels}"
-            )
+        expected = self.linear.in_features
+        if shared.size(1) + own_channels != expected:
+            raise ValueError(f"expected {expected} channels, got {shared.size(1)} + {own_channels}")
         return ops.linear(shared, self.linear.weight[:, : shared.size(1)], self.linear.bias)
 
     def pool(

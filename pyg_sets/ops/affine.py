@@ -59,7 +59,10 @@ class _Affine(torch.autograd.Function):
 def affine(
     x: Tensor, centre: Tensor, weight: Tensor, table: Tensor, index: Tensor | None, slope: float
 ) -> Tensor:
-    """``leaky_relu((x − centre) weightᵀ + table[index], slope)``, with ``centre`` a constant."""
+    """``leaky_relu((x − centre) weightᵀ + table[index], slope)``, with ``centre`` a constant.
+
+    The CPU kernels also take ``TANH`` as the slope.
+    """
     if needs_grad(x, weight, table):
         return _Affine.apply(x, centre, weight, table, index, slope)
     return _backend(x).affine(x, centre, weight, table, index, slope)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from pyg_sets.data import SetLayout, Sets
 from pyg_sets.ops.affine import affine, affine_max
 from pyg_sets.ops.backend import in_autocast, use_kernels, without_autocast
+from pyg_sets.ops.cpu.simd_activations import TANH
 from pyg_sets.ops.library import at_least_float32
 from pyg_sets.ops.norm import AffineMap, batch_norm, fold, uses_batch_statistics
 from pyg_sets.ops.pooling import pool
@@ -46,14 +47,14 @@ def linear(
     lookup: Lookup | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """``act(norm(x weightᵀ + bias + lookup))`` on ``[rows, in_channels]``, in as few passes as can be.
+    """``act(norm(x weightᵀ + bias + lookup))`` on ``[rows, in_channels]``, in few passes.
 
     Args:
         x: The rows.
         weight: ``[out_channels, in_channels]``.
         bias: ``[out_channels]``.
         norm: A ``torch.nn.BatchNorm1d`` is folded into the weights; all else runs as given.
-        act: A ``ReLU`` or ``LeakyReLU`` module is fused; all else runs as given.
+        act: A ``ReLU``, ``LeakyReLU`` or ``Tanh`` module is fused; all else runs as given.
         lookup: The part of the map that many rows share: their set's or their source's.
         mask: The rows that count in batch statistics.
 
@@ -64,7 +65,8 @@ def linear(
     _check(x, weight, bias, lookup, mask)
     folds = _folds(x, norm, mask, pooled=False)
     if folds or (use_kernels(x) and _many_rows(x)):
-        slope = _slope(act) if folds or norm is None else None
+        slope = TANH if type(act) is nn.Tanh and use_kernels(x) else _slope(act)
+        slope = slope if folds or norm is None else None
         z, dtype = _map(x, weight, bias, lookup, norm if folds else None, mask)
         with without_autocast(x):
             out = affine(*z, 1.0 if slope is None else slope).to(dtype)

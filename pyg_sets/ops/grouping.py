@@ -1,13 +1,13 @@
 """Neighbour tables as sets of edges, and other steps that hierarchies of points share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyg_sets.data import SetLayout
-from pyg_sets.ops.backend import needs_grad, use_kernels
-from pyg_sets.ops.cpu.segment import segment_max
+from pyg_sets.ops.backend import refuse_second_derivative, use_kernels
+from pyg_sets.ops.cpu import segment
 from pyg_sets.ops.geometry import Neighbours
 from pyg_sets.ops.library import at_least_float32
 from pyg_sets.ops.pooling import broadcast, pool
@@ -54,10 +54,23 @@ def neighbour_max(x: Tensor, neighbours: Neighbours) -> Tensor:
     """The maximum of ``x`` over the neighbours of each centre, which must have some."""
     index = neighbours.index
     if use_kernels(x):
-        ptr = torch.arange(len(index) + 1) * index.size(1)
-        values, rows = segment_max(at_least_float32(x.detach()), ptr, index.flatten(), 1.0)
-        return x.gather(0, rows) if needs_grad(x) else values.to(x.dtype)
+        return _NeighbourMax.apply(at_least_float32(x), index).to(x.dtype)
     return x.gather(0, index.gather(1, x.detach()[index].argmax(1)))
+
+
+class _NeighbourMax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ptr = torch.arange(len(index) + 1) * index.size(1)
+        values, winners = segment.segment_max(x, ptr, index.flatten(), 1.0)
+        ctx.save_for_backward(winners)
+        ctx.rows = len(x)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        refuse_second_derivative("a maximum over neighbours")
+        return segment.add_to_winners(grad, *ctx.saved_tensors, ctx.rows), None
 
 
 def centres_per_tile(pos: Tensor, entries_per_centre: int) -> int:

@@ -50,7 +50,7 @@ def batch_norm(z: Tensor, norm: BatchNorm1d) -> Tensor:
 
 
 def fold(z: AffineMap, norm: BatchNorm1d, mask: Tensor | None) -> AffineMap:
-    """The map ``norm(z)``. Statistics, running ones too, count only the rows that ``mask`` keeps."""
+    """The map ``norm(z)``. All statistics count only the rows that ``mask`` keeps."""
     dtype = z.weight.dtype
     if uses_batch_statistics(norm, len(z.x)):
         z, mean, variance = _statistics(z, mask, norm.eps)

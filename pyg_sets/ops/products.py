@@ -31,7 +31,7 @@ def _gated(grad: Tensor, gate: Tensor | None, slope: float) -> Tensor:
 def affine(
     x: Tensor, centre: Tensor, weight: Tensor, table: Tensor, index: Tensor | None, slope: float
 ) -> Tensor:
-    """``leaky_relu((x − centre) weightᵀ + table[index])``; without an index the table has one row."""
+    """``leaky_relu((x − centre) weightᵀ + table[index])``; without an index, one table row."""
     offsets = table if index is None else table.index_select(0, index)
     out = torch.addmm(offsets.to(weight.dtype), _centred(x, centre, weight.dtype), weight.T)
     return out if slope == 1 else functional.leaky_relu_(out, slope)

@@ -66,6 +66,14 @@ def test_linear_and_linear_max(act, training, inputs, outputs):
     )
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 2e-6), (torch.float64, 2e-14)])
+def test_tanh_keeps_its_digits_at_every_scale(dtype, error):
+    x = torch.logspace(-30, 4, 5000, dtype=dtype)
+    x = torch.cat([x, -x, x.new_tensor([0, torch.inf, -torch.inf, torch.nan])]).unsqueeze(1)
+    out = linear(x, x.new_ones(1, 1), act=nn.Tanh())
+    torch.testing.assert_close(out, x.tanh(), rtol=error, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     "options", [{"momentum": None}, {"affine": False}, {"track_running_stats": False}], ids=str
 )

@@ -13,7 +13,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from pyg_sets import ops
+from pyg_sets.ops.cpu import buffers
 from pyg_sets.ops.cpu.jit import kernel
+from pyg_sets.ops.geometry import Neighbours
+from pyg_sets.ops.grouping import neighbour_max
 from pyg_sets.ops.library import OPERATORS
 
 X, BATCH = torch.arange(64000.0).cos().view(2000, 32), torch.arange(2000) // 100
@@ -66,6 +69,26 @@ def test_a_kernel_with_nowhere_to_cache():
     assert kernel()(scope["double"])(21, work=0) == 42
 
 
+def test_a_block_is_used_again_only_when_every_view_of_it_is_gone():
+    buffers.release()
+    first = buffers.empty((600, 1000), torch.float32).fill_(1)
+    address, view, array = first.data_ptr(), first[5], first.numpy()[7]
+    del first
+    for _ in range(2):
+        assert buffers.empty((600, 1000), torch.float32).fill_(2).data_ptr() != address
+        assert view.sum() == 1000
+        array = None
+    del view, array
+    assert buffers.empty((590, 1000), torch.int32).data_ptr() == address
+
+
+def test_spare_blocks_are_bounded(monkeypatch):
+    monkeypatch.setattr(buffers, "SPARE_BYTES", 10_000_000)
+    tensors = [buffers.empty((size,), torch.uint8) for size in [3_000_000] * 5 + [20_000_000]]
+    del tensors
+    assert 0 < sum(map(len, buffers._spare.values())) <= 10_000_000
+
+
 def test_narrow_vectors(tmp_path):
     """A processor without AVX-512 gets other vector widths."""
     program = """
@@ -95,12 +118,13 @@ def test_every_operator_of_a_training_step_passes_opcheck():
 
     calls = {}
     x, weight = X[:300].clone().requires_grad_(), X[:32].clone().requires_grad_()
-    batch, norm = BATCH[:300], nn.BatchNorm1d(32)
+    batch, norm = BATCH[50:350], nn.BatchNorm1d(32)
     with Recorder():
         lookup = ops.Lookup(ops.pool(x, batch) + ops.pool(x, batch, "sum"), batch)
         hidden = ops.linear(x, weight, act=nn.ReLU(), lookup=lookup)
+        hidden = neighbour_max(hidden, Neighbours(batch.unsqueeze(1), batch * 0 + 1))
         ops.linear_max(hidden, weight, None, batch, norm=norm).sum().backward()
-    assert len(calls) == 14
+    assert len(calls) == 15
     for function, args in calls.items():
         assert function in OPERATORS.values()
         torch.library.opcheck(function, args)

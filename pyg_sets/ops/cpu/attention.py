@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pyg_sets.ops.cpu import buffers
 from pyg_sets.ops.cpu.jit import kernel
-from pyg_sets.ops.cpu.products import _tile
+from pyg_sets.ops.cpu.product_kernels import multiply_tile
 from pyg_sets.ops.cpu.simd import fma, full, lanes, load, load_first, prefetch, store_first
 from pyg_sets.ops.cpu.simd_math import (
     SQUARE,
@@ -144,7 +144,7 @@ def _forward(
                             peak = before
                             for r in range(0, depth, _TILE):
                                 at = keys + r * stride
-                                tile = _tile(
+                                tile = multiply_tile(
                                     scratch, at, stride, 1, scratch, queries + j, pitch, width
                                 )
                                 for i in range(_TILE):
@@ -167,7 +167,7 @@ def _forward(
                                 store_first(stats, to, count - j, peak)
                                 store_first(stats, to + rows, count - j, share)
                             for c in range(0, width, _TILE):
-                                tile = _tile(
+                                tile = multiply_tile(
                                     scratch, values + c, 1, stride, scratch, weights, step, depth
                                 )
                                 for i in range(_TILE):
@@ -218,7 +218,7 @@ def _add_product(
             if 2 * (width - c) <= lanes(out):
                 tile = _half_tile(scratch, at, pitch, right + c, stride, count)
             else:
-                tile = _tile(scratch, at, pitch, 1, scratch, right + c, stride, count)
+                tile = multiply_tile(scratch, at, pitch, 1, scratch, right + c, stride, count)
             for i in range(_TILE):
                 if r + i < depth:
                     at, value = to + (r + i) * row + c, tile[i]
@@ -291,7 +291,7 @@ def _backward(
                             share = load_first(stats, at + rows, count - j)
                             for r in range(0, depth, _TILE):
                                 at = keys + r * stride
-                                tile = _tile(
+                                tile = multiply_tile(
                                     scratch, at, stride, 1, scratch, queries + j, pitch, width
                                 )
                                 for i in range(_TILE):
@@ -300,7 +300,7 @@ def _backward(
                                 store(scratch, at, exp2(load(scratch, at)) * share)
                             for r in range(0, depth, _TILE):
                                 at = values + r * stride
-                                tile = _tile(
+                                tile = multiply_tile(
                                     scratch, at, stride, 1, scratch, grads + j, pitch, width
                                 )
                                 for i in range(_TILE):
@@ -308,7 +308,7 @@ def _backward(
                                     weight = load(scratch, weights + at) * full(q, scale)
                                     store(scratch, slopes + at, weight * (tile[i] - mean))
                             for c in range(0, width, _TILE):
-                                tile = _tile(
+                                tile = multiply_tile(
                                     scratch, keys + c, 1, stride, scratch, slopes + j, pitch, depth
                                 )
                                 for i in range(_TILE):

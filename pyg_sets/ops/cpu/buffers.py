@@ -1,31 +1,56 @@
 """Memory for kernels to write, and the division of rows among threads."""
 
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# From this size NumPy asks Linux for huge pages. Torch does not, and the first write to its
-# memory can cost more than the kernel that makes it.
-_HUGE_BYTES = 1 << 22
+# The first write to fresh memory can cost more than the kernel that makes it. So large tensors
+# come from NumPy, which asks Linux for huge pages, and their blocks are used again.
+_LARGE_BYTES = 1 << 20
+SPARE_BYTES = 1 << 28
 _CACHE_LINE = 64
 
+# Oldest first. A block comes back from any thread at any moment, so each access is one atomic call.
+_spare: dict[int, np.ndarray] = {}
 
-def _allocate(make: Callable[..., np.ndarray], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    size = math.prod(shape) * dtype.itemsize
-    block = make(size + _CACHE_LINE, np.uint8)
-    start = -block.ctypes.data % _CACHE_LINE
-    aligned = block[start : start + size].view(str(dtype).removeprefix("torch."))
-    return torch.from_numpy(aligned.reshape(shape))
+
+def release() -> None:
+    """Free the blocks that are kept for later tensors, at most ``SPARE_BYTES``."""
+    _spare.clear()
+
+
+def _take(size: int) -> np.ndarray:
+    for key, block in reversed(_spare.copy().items()):
+        if size <= len(block) <= 1.25 * size and _spare.pop(key, None) is not None:
+            return block
+    return np.empty(size + size // 16, np.uint8)  # Sizes vary a little from batch to batch.
+
+
+def _give_back(block: np.ndarray) -> None:
+    if len(block) > SPARE_BYTES:
+        return
+    _spare[id(block)], total = block, 0
+    for key, kept in reversed(_spare.copy().items()):
+        total += len(kept)
+        if total > SPARE_BYTES:
+            _spare.pop(key, None)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Like ``torch.empty``, but faster to fill when large."""
-    if math.prod(shape) * dtype.itemsize < _HUGE_BYTES:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return _allocate(np.empty, shape, dtype)
+    block = _take(size + _CACHE_LINE)
+    start = -block.ctypes.data % _CACHE_LINE
+    array = np.ndarray(shape, str(dtype).removeprefix("torch."), block.data, start)
+    # The tensor's storage holds the array, so this runs once every view of it is gone.
+    weakref.finalize(array, _give_back, block).atexit = False
+    return torch.from_numpy(array)
 
 
 def shares(work: float) -> int:

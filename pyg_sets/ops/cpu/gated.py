@@ -1,6 +1,5 @@
 """The scores of gated attention, without storing the activations. A thread owns a run of rows."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from numba import njit, prange
 from torch import Tensor
 
-from pyg_sets.ops.cpu import buffers
+from pyg_sets.ops.cpu import buffers, simd_activations
 from pyg_sets.ops.cpu.jit import kernel
 from pyg_sets.ops.cpu.simd import (
     VECTOR_BYTES,
@@ -20,27 +19,17 @@ from pyg_sets.ops.cpu.simd import (
     load_first,
     repeat,
     store_first,
-    where_positive,
 )
-from pyg_sets.ops.cpu.simd_math import exp2, lane_sum, reciprocal, store
+from pyg_sets.ops.cpu.simd_math import lane_sum, store
 from pyg_sets.ops.library import operator
-
-_BITS = math.log2(math.e)
-
-
-@njit(forceinline=True, error_model="numpy")
-def _sigmoid(z: Any, at: int, n: int, slope: float) -> Any:
-    x, one = load_first(z, at, n) * full(z, slope * _BITS), full(z, 1)
-    power = exp2(where_positive(x, full(z, 0) - x, x))
-    return where_positive(x, one, power) * reciprocal(one + power)
 
 
 @njit(forceinline=True, error_model="numpy")
 def _activations(z: Any, row: int, c: int) -> Any:
     """The tanh of a vector in the row's first half, and the sigmoid of its like in the second."""
     at, width = row * z.shape[1] + c, z.shape[1] // 2
-    tanh = fma(_sigmoid(z, at, width - c, 2.0), full(z, 2), full(z, -1))
-    return tanh, _sigmoid(z, at + width, width - c, 1.0)
+    first, second = load_first(z, at, width - c), load_first(z, at + width, width - c)
+    return simd_activations.tanh(first, z), simd_activations.sigmoid(second, z)
 
 
 @kernel()

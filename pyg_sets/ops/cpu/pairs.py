@@ -18,7 +18,7 @@ from numba import prange, types
 from numba.extending import intrinsic
 
 from pyg_sets.ops.cpu.jit import kernel
-from pyg_sets.ops.cpu.products import _TILE, _tile
+from pyg_sets.ops.cpu.product_kernels import TILE, multiply_tile
 from pyg_sets.ops.cpu.simd import (
     add_to,
     challenge,
@@ -102,10 +102,10 @@ def _run_layers(
         for c in range(0, widths[layer], step):
             bias = load(biases, (layer - 1) * biases.shape[1] + c)
             panel = (layer - 1) * panels.shape[1] + c * depth
-            for r in range(0, count, _TILE):
+            for r in range(0, count, TILE):
                 at = ((layer - 1) * BLOCK + r) * stride
-                tile = _tile(block, at, stride, 1, panels, panel, step, depth)
-                for k in range(_TILE):
+                tile = multiply_tile(block, at, stride, 1, panels, panel, step, depth)
+                for k in range(TILE):
                     value = tile[k] + bias
                     value = where_positive(value, value, value * slope)
                     store_first(block, at + (BLOCK + k) * stride + c, step, value)
@@ -197,16 +197,16 @@ def _back_through(
         for r in range(count):
             column = column + load(block, after + r * stride + c)
         add_to(totals, (height - 1) * width + c, column)
-        for top in range(0, widths[layer - 1], _TILE):
-            tile = _tile(block, before + top, 1, stride, block, after + c, stride, count)
-            for k in range(_TILE):
+        for top in range(0, widths[layer - 1], TILE):
+            tile = multiply_tile(block, before + top, 1, stride, block, after + c, stride, count)
+            for k in range(TILE):
                 add_to(totals, (top + k) * width + c, tile[k])
     depth, slope = widths[layer], full(block, slopes[layer - 1])
     for c in range(0, widths[layer - 1], step):
         panel = (layer - 1) * panels.shape[1] + c * depth
-        for r in range(0, count, _TILE):
-            tile = _tile(block, after + r * stride, stride, 1, panels, panel, step, depth)
-            for k in range(_TILE):
+        for r in range(0, count, TILE):
+            tile = multiply_tile(block, after + r * stride, stride, 1, panels, panel, step, depth)
+            for k in range(TILE):
                 at = before + (r + k) * stride + c
                 value = where_positive(load(block, at), tile[k], tile[k] * slope)
                 store_first(block, at, step, value)

@@ -98,6 +98,15 @@ def _to_winners(values: Any, winners: Any, ptr: Any, order: Any, cuts: Any, out:
                     out[winners[s, c], c] = values[s, c]
 
 
+@kernel()
+def _add_to_winners(values: Any, winners: Any, cuts: Any, out: Any) -> None:
+    """Segments may share rows, so here a thread owns a range of the channels."""
+    for part in prange(len(cuts) - 1):
+        for s in range(len(values)):
+            for c in range(np.uint64(cuts[part]), np.uint64(cuts[part + 1])):
+                out[np.uint64(winners[s, c]), c] += values[s, c]
+
+
 def _order(order: Tensor | None) -> Any:
     return _IN_PLACE if order is None else order
 
@@ -162,6 +171,15 @@ def to_winners(
     out, bounds = buffers.empty((rows, values.size(1)), values.dtype), ptr.numpy()
     cuts = buffers.segment_cuts(bounds, buffers.shares(out.numel()))
     _to_winners(values.contiguous(), winners, bounds, _order(order), cuts, out, work=out.numel())
+    return out
+
+
+@operator(lambda values, winners, rows: values.new_empty(rows, values.size(1)))
+def add_to_winners(values: Tensor, winners: Tensor, rows: int) -> Tensor:
+    """:func:`to_winners` for segments that overlap, and none of which is empty."""
+    out = buffers.empty((rows, values.size(1)), values.dtype).zero_()
+    cuts = buffers.even_cuts(values.size(1), buffers.shares(values.numel()))
+    _add_to_winners(values.contiguous(), winners, cuts, out, work=values.numel())
     return out
 
 

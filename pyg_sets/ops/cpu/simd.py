@@ -218,7 +218,7 @@ def challenge(_: Any, best: Any, rows: Any, value: Any, row: Any) -> Any:
 
 @intrinsic
 def store_winners(_: Any, array: Any, offset: Any, n: Any, rows: Any, base: Any) -> Any:
-    """Write ``base + rows`` to an int64 array, in those of the first ``n`` lanes that have a row."""
+    """Write ``base + rows`` as int64, in those of the first ``n`` lanes that have a row."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         address = _address(context, builder, array, args[0], args[1], rows.count)

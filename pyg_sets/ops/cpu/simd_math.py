@@ -1,7 +1,4 @@
-"""What a softmax needs beyond :mod:`pyg_sets.ops.cpu.simd`: maxima, powers of 2 and transposes.
-
-Numba's cache does not watch this file: after changing it, delete ``__pycache__``.
-"""
+"""What a softmax needs beyond plain SIMD: maxima, powers of 2 and transposes."""
 
 import math
 from typing import Any
