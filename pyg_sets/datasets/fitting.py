@@ -92,7 +92,9 @@ def with_inputs(
     if normals is None:
         normals = any(with_normals) if grow else all(with_normals)
         if any(with_normals) and not normals:
-            notes.append("left out normals, which only some files have; normals=True keeps them")
+            notes.append(
+                "left out normals, which only some files have; --normals (normals=True) keeps them"
+            )
 
     counts = Counter(name for _, _, columns in layouts for name in columns)
     names = [name for name in meta["columns"] if counts[name]]
@@ -109,7 +111,8 @@ def with_inputs(
         names = [names[place] for place in places]
     elif not grow and (rare := [name for name in names if counts[name] < len(layouts)]):
         notes.append(
-            f"left out columns that only some files have: {listed(rare)}; features= keeps them"
+            f"left out columns that only some files have: {listed(rare)}; "
+            "--features (features=) keeps them"
         )
         names = [name for name in names if name not in rare]
 

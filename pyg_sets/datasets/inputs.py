@@ -123,5 +123,7 @@ def _with_condition(item: Item, schema: Schema, given: str | None) -> Item:
     if places:
         item.condition = schema.condition_names[places[0]]
     else:
-        item.problem = f"needs its category as a folder's name or as condition=: {choices}"
+        item.problem = (
+            f"needs its category as a folder's name or --condition (condition=): {choices}"
+        )
     return item

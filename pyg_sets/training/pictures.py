@@ -1,6 +1,7 @@
 """The pictures that a run writes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -40,10 +41,12 @@ def run_pictures(
     with torch.no_grad():
         attends = model.encode_data(batch).scores is not None
     if attends:
+        if not schema.pos_channels and schema.set_column and schema.task != "element":
+            titles = [f"{name}: {title}" for name, title in zip(some.names, titles, strict=True)]
         yield "attention", viz.attention(model, batch, titles=titles, up_axis=schema.up_axis)
     elif isinstance(model, HierarchicalModel):
         yield "balls", viz.balls(model, some[0], up_axis=schema.up_axis)
-    elif schema.pos_channels:
+    elif schema.pos_channels and not model.critical_points(batch).all():  # As under a mean.
         figure = viz.critical_points(model, batch, titles=titles, up_axis=schema.up_axis)
         yield "critical_points", figure
 
@@ -57,7 +60,7 @@ def _spread(dataset: SetDataset, count: int) -> SetDataset:
 def _titles(model: SetModel, some: SetDataset) -> list[str]:
     schema, labels = some.schema, some.labels
     if labels is None:
-        return some.names
+        return [PurePath(name).name for name in some.names]
     found = predict(model, some)
     if schema.task == "regression":
         pairs = zip(schema.unscale_targets(labels)[:, 0], found.values[:, 0], strict=True)

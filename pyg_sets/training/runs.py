@@ -105,6 +105,11 @@ def train(
 
 def model_for(schema: Schema, name: str, **options: Any) -> SetModel:
     """A new model with the inputs, outputs and level that ``schema`` calls for."""
+    if len(schema.class_names) == 1:
+        raise ValueError(
+            f"expected at least two classes to tell apart, got only {schema.class_names[0]!r}: "
+            "check the class folders or the label column"
+        )
     needed: dict[str, Any] = {
         "level": "element" if schema.task == "element" else "set",
         "condition_channels": schema.condition_channels,

@@ -131,9 +131,9 @@ def balls(model: SetModel, data: Data, *, shown: int = 4, up_axis: int = 2) -> F
         centres, neighbours, counts = map(array, (part.centres, part.neighbours, part.counts))
         draw_cloud(ax, seen, "#e3e6ea")
         ax.scatter(seen[centres, 0], seen[centres, 1], c="#30343a", s=3, linewidths=0)
-        for i, colour in zip(
-            _far_apart(seen[centres, :2], shown), class_colours(shown), strict=False
-        ):
+        usual = np.flatnonzero(counts >= np.median(counts))  # Stray points lie farthest apart.
+        chosen = usual[_far_apart(seen[centres[usual], :2], shown)]
+        for i, colour in zip(chosen, class_colours(shown), strict=False):
             (x, y, _), members = seen[centres[i]], seen[neighbours[i, : counts[i]]]
             ax.scatter(members[:, 0], members[:, 1], color=colour, s=12, linewidths=0)
             ax.scatter(x, y, color=colour, s=40, edgecolors="black", zorder=3)
@@ -183,7 +183,7 @@ def _titled(
         raise ValueError(f"expected a title for each of {count} sets, got {len(titles)}")
     figure, axes = panels(count, columns, size)
     for ax, title in zip(axes, titles or (), strict=False):
-        ax.set_title(label(title, 36), size=9, **TEXT)
+        ax.set_title(label(title, 34), size=9, **TEXT)
     return figure, axes
 
 

@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch_geometric.datasets
 import torch_geometric.transforms as T
+from torch_geometric.loader import DataLoader
 
+from pyg_sets import create_model, list_models
 from pyg_sets.datasets import (
     BadFilesError,
     ModelNet,
@@ -73,6 +75,20 @@ def test_a_dead_link_says_what_to_do(server, write, tmp_path, path, cause):
 def test_modelnet40_on_a_modelnet10_folder(meshes):
     with pytest.raises(ValueError, match="has 10 classes, but ModelNet40 has 40"):
         ModelNet(meshes / "ModelNet10", "40")
+
+
+def test_pygs_own_modelnet_feeds_every_model(write, tmp_path, monkeypatch):
+    theirs = torch_geometric.datasets.ModelNet
+    monkeypatch.setattr(theirs, "download", lambda self: pytest.fail("it would download"))
+    corners, faces = "0 0 0\n1 0 0\n0 2 0\n0 0 3\n", "3 0 1 2\n3 0 1 3\n3 0 2 3\n3 1 2 3\n"
+    for label in theirs.raw_file_names.fget(None):
+        for split in ("train", "test"):
+            write(f"pyg/raw/{label}/{split}/{label}_1.off", f"OFF\n4 4 0\n{corners}{faces}")
+    dataset = theirs(str(tmp_path / "pyg"), "10", True, T.SamplePoints(64), T.NormalizeScale())
+    batch = next(iter(DataLoader(dataset, batch_size=2)))
+    for name in list_models():
+        logits = create_model(name, 3, 10).eval()(batch)
+        assert logits.shape == (2, 10) and logits.isfinite().all(), name
 
 
 def test_pygs_usual_recipes(meshes, tmp_path):

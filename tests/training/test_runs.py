@@ -69,6 +69,11 @@ def test_labels_per_element(tmp_path):
     assert pictures(run) == ["clouds", "confusion", "critical_points", "curves"]
 
 
+def test_no_picture_of_critical_points_where_all_are(folder):
+    run = train(folder, "simple", model_options={"reduce": "mean"}, epochs=1, progress=False)
+    assert pictures(run) == ["clouds", "confusion", "curves"]
+
+
 def test_parts_are_predicted_within_their_category(tmp_path):
     root, random = tmp_path / "parts", np.random.default_rng(0)
     (root / "train_test_split").mkdir(parents=True)
@@ -195,6 +200,8 @@ def test_a_table_in_memory_has_to_be_given_again():
         train(out="run", resume=True)
     with pytest.raises(ValueError, match="needs coordinates"):
         train(rows, "pointnet2_ssg", set_column="bag")
+    with pytest.raises(ValueError, match="two classes to tell apart, got only 'a'"):
+        train(rows | {"label": "a"}, set_column="bag")
 
 
 def test_the_modelnet_example(shared_data, request, capsys):
