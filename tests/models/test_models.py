@@ -64,10 +64,10 @@ def test_an_elements_output_depends_on_the_others_and_on_the_condition(name):
     assert before.shape == (38, 4)
     data.pos[0] += 0.7
     moved = model(data)
-    assert not torch.equal(moved[1:30], before[1:30])
+    assert (moved - before)[1:30].abs().max() > 2e-5  # Rounding alone gives under 1e-6.
     torch.testing.assert_close(moved[30:], before[30:])
     data.condition[1] = 1
-    assert not torch.equal(model(data)[30:], moved[30:])
+    assert (model(data) - moved)[30:].abs().max() > 1e-3
 
 
 def test_only_pointnet_has_a_penalty_and_it_trains_the_tnet():

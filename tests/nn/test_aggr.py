@@ -19,6 +19,14 @@ POOLS = {
     "SeedPool": lambda: SeedPool(4, 4, seeds=3, heads=2),
     "TreePool": lambda: TreePool(torch.logaddexp),
 }
+REDUCTIONS = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+    "std": functools.partial(torch.std, correction=0),
+    "logsumexp": torch.logsumexp,
+}
 
 
 @pytest.fixture(params=POOLS)
@@ -93,6 +101,11 @@ def test_sage_sizes_itself_for_several_pools():
     conv = SAGEConv(4, 3, aggr=MultiPool(["mean", "max"]))
     assert conv.lin_l.in_channels == 8
     assert conv(torch.randn(9, 4), torch.randint(8, (2, 30))).shape == (9, 3)
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_pool(index, reduce):
+    assert_formula(Pool(reduce), lambda x: REDUCTIONS[reduce](x, 0), index)
 
 
 def test_multi_pool(index):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import Adj
 
 from pyg_sets.data import SetLayout, Sets
@@ -25,6 +26,8 @@ class CrossAttention(AttentionBlock):
     >>> layer(x, source, torch.tensor([0, 1, 1]), torch.tensor([0, 0, 0, 1])).shape
     torch.Size([3, 8])
     """
+
+    propagate = MessagePassing.propagate  # As in `SelfAttention`.
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import Adj
 
 from pyg_sets.data import SetLayout, Sets
@@ -24,6 +25,9 @@ class SelfAttention(AttentionBlock):
     >>> layer(torch.randn(3, 3), edge_index=torch.tensor([[0, 1, 2], [1, 2, 1]])).shape
     torch.Size([3, 8])
     """
+
+    # PyG replaces the base class's with generated code, which ignores an explainer's edge mask.
+    propagate = MessagePassing.propagate
 
     def __init__(self, in_channels: int, out_channels: int | None = None, **options: Any) -> None:
         super().__init__(in_channels, out_channels, None, **options)
