@@ -118,6 +118,8 @@ def medians(works: dict[str, Callable[[], Any]], seconds: float) -> dict[str, fl
     while rounds < 3 or (time.perf_counter() < end and rounds < 101):
         rounds += 1
         for name, work in works.items():
+            if times[name][0] < 0.02:  # Or it pays for the cold caches that the one before left.
+                work()
             times[name].append(_seconds(work, calls[name]))
     return {name: statistics.median(found) for name, found in times.items()}
 

@@ -11,3 +11,10 @@ def shared_data():
     if not folder:
         pytest.skip("needs real data: set PYG_SETS_TEST_DATA")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _fused_at_small_sizes(request, monkeypatch):
+    """Tests of the layers reach the fused code from 128 rows, and the plain code below that."""
+    if request.path.parent.name in ("ops", "nn", "models", "contract"):
+        monkeypatch.setattr("pyg_sets.ops.dense.FEWEST_ENTRIES", (0, 0, 0))

@@ -17,6 +17,7 @@ from pyg_sets.ops import geometry, grouping
 from pyg_sets.ops.backend import use_kernels, without_autocast
 from pyg_sets.ops.geometry import Neighbours
 from pyg_sets.ops.library import at_least_float32
+from pyg_sets.ops.pooling import take
 
 # Wider features go through the first linear map per point, and are gathered after it.
 _WIDEST_GATHER = 8
@@ -40,8 +41,8 @@ def order_points(x: Tensor | None, pos: Tensor, sets: SetLayout) -> Points:
     if x is not None and (x.dim() != 2 or x.size(0) != pos.size(0)):
         raise ValueError(f"x must be [{len(pos)}, channels] to match pos, got {list(x.shape)}")
     rows = geometry.canonical_order(pos, sets, x)
-    x = None if x is None else x.index_select(0, rows)
-    return Points(x, pos.index_select(0, rows), sets.grouped(), rows)
+    x = None if x is None else take(x, rows)
+    return Points(x, take(pos, rows), sets.grouped(), rows)
 
 
 class SetAbstraction(MessagePassing):
@@ -200,7 +201,7 @@ class SetAbstraction(MessagePassing):
             source, offset, sets, mask = grouping.edges(points.pos, pos, Neighbours(index, count))
             offset = offset if self.offset_unit == 1 else offset / self.offset_unit
             lookup = None if table is None else ops.Lookup(table, source)
-            rows = offset if x is None else join(x.index_select(0, source), offset)
+            rows = offset if x is None else join(take(x, source), offset)
             outs.append(mlp.pool(rows, sets, lookup=lookup, mask=mask))
         return outs[0] if len(outs) == 1 else torch.cat(outs)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -140,9 +141,10 @@ class Dense(nn.Module):
 
     def _own(self, x: Tensor, lookup: Lookup | None) -> tuple[Tensor, Tensor | None]:
         """The weight and bias that :meth:`project` has not already applied."""
+        linear = self.linear
         if lookup is None:
-            return self.linear.weight, self.linear.bias
-        return self.linear.weight[:, -x.size(1) :], None
+            return linear.weight, linear.bias
+        return linear.weight[:, -x.size(1) :], None
 
 
 class SharedMLP(nn.Module):
@@ -196,8 +198,9 @@ class SharedMLP(nn.Module):
         self, x: Tensor, *, lookup: Lookup | None = None, mask: Tensor | None = None
     ) -> Tensor:
         """As :meth:`Dense.forward`; ``lookup`` goes to the first layer."""
-        x, lookup = self._hidden(x, lookup, mask)
-        return self[-1](x, lookup=lookup, mask=mask)
+        for layer in self.layers:
+            x, lookup = layer(x, lookup=lookup, mask=mask), None
+        return x
 
     def pool(
         self,
@@ -209,8 +212,10 @@ class SharedMLP(nn.Module):
         mask: Tensor | None = None,
     ) -> Tensor:
         """As :meth:`Dense.pool`: the last layer and the pool are one operation."""
-        x, lookup = self._hidden(x, lookup, mask)
-        return self[-1].pool(x, batch, reduce, lookup=lookup, mask=mask)
+        *hidden, last = self.layers
+        for layer in hidden:
+            x, lookup = layer(x, lookup=lookup, mask=mask), None
+        return cast(Dense, last).pool(x, batch, reduce, lookup=lookup, mask=mask)
 
     def folded(self) -> "SharedMLP":
         """A copy of an MLP in eval mode with its batch norms in its weights, for repeated calls."""
@@ -220,13 +225,6 @@ class SharedMLP(nn.Module):
             if type(layer.norm) is nn.BatchNorm1d:
                 layer.linear, layer.norm = fuse_linear_bn_eval(layer.linear, layer.norm), None
         return twin
-
-    def _hidden(
-        self, x: Tensor, lookup: Lookup | None, mask: Tensor | None
-    ) -> tuple[Tensor, Lookup | None]:
-        for position in range(len(self) - 1):
-            x, lookup = self[position](x, lookup=lookup, mask=mask), None
-        return x, lookup
 
 
 def join(*parts: Tensor | None) -> Tensor:

@@ -15,6 +15,8 @@ from pyg_sets.ops.norm import batch_norm
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp")
 
+MAX_PAIRS = 10**10
+
 
 class Relation(MessagePassing):
     r"""A learned function of each ordered pair of a set, reduced per element or per set.
@@ -130,6 +132,7 @@ class Relation(MessagePassing):
         return ops.linear(x, for_own, linear.bias, lookup=lookup), ops.linear(x, for_other)
 
     def _on_sets(self, own: Tensor, other: Tensor, sets: SetLayout) -> Tensor:
+        pairs.check_pairs(sets, sets, MAX_PAIRS)
         how = sets, self._pair_reduce, self.self_pairs
         if layers := self._fused_layers(own):
             out = pairs.reduce_pair_mlp(own, other, layers, *how)

@@ -9,6 +9,9 @@ from pyg_sets.data import SetLayout, Sets
 from pyg_sets.ops import padded_attention
 from pyg_sets.ops.backend import needs_grad, refuse_second_derivative, use_kernels
 from pyg_sets.ops.cpu import attention as kernels
+from pyg_sets.ops.pairs import check_pairs
+
+MAX_PAIRS = 10**12
 
 # Below this many multiplications, one call of torch's kernel costs less than preparing ours.
 _FEWEST_PRODUCTS = 1 << 19
@@ -57,6 +60,7 @@ def attend(
     if not dtype.is_floating_point:
         raise TypeError(f"attention needs floating-point values, got {dtype}")
     sets, key_sets = paired_layouts(query, key, batch, key_batch, size)
+    check_pairs(sets, key_sets, MAX_PAIRS)
     scale = query.size(2) ** -0.5 if scale is None else float(scale)
     native = use_kernels(query) and not _small_and_even(query, sets, key_sets)
     wide = torch.promote_types(dtype, torch.float32) if native else dtype

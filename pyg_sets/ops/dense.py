@@ -20,6 +20,8 @@ Function = Callable[[Tensor], Tensor] | None
 # Below this many rows per input channel, preparing the weights costs more than fusing saves.
 _ROWS_PER_CHANNEL = 2
 _FEWEST_ROWS = 128
+# The same for the entries of the product: under a maximum, without one, and with batch statistics.
+FEWEST_ENTRIES = 1 << 16, 1 << 18, 1 << 19
 # A covariance costs the square of the input's width; storing and normalising the output does not.
 _WIDEST_COVARIANCE = 128
 
@@ -63,8 +65,8 @@ def linear(
             [3.]])
     """
     _check(x, weight, bias, lookup, mask)
-    folds = _folds(x, norm, mask, pooled=False)
-    if folds or (use_kernels(x) and _many_rows(x)):
+    folds = _folds(x, weight, norm, mask, pooled=False)
+    if folds or (_large(x, weight) and use_kernels(x)):
         slope = TANH if type(act) is nn.Tanh and use_kernels(x) else _slope(act)
         slope = slope if folds or norm is None else None
         z, dtype = _map(x, weight, bias, lookup, norm if folds else None, mask)
@@ -144,7 +146,7 @@ def linear_max(
     if context is not None and context.shape != (sets.num_sets, len(weight)):
         expected = [sets.num_sets, len(weight)]
         raise ValueError(f"context must have shape {expected}, got {list(context.shape)}")
-    fuses = _many_rows(x) if norm is None else _folds(x, norm, mask, pooled=True)
+    fuses = _large(x, weight, True) if norm is None else _folds(x, weight, norm, mask, pooled=True)
     if not (fuses and _never_falls(act)):
         lookup = None if context is None else Lookup(context, sets.batch)
         rows = linear(x, weight, bias, norm=norm, act=act, lookup=lookup, mask=mask)
@@ -187,20 +189,24 @@ def _check(
         )
 
 
-def _many_rows(x: Tensor) -> bool:
+def _large(x: Tensor, weight: Tensor, pooled: bool = False, statistics: bool = False) -> bool:
+    """Whether fusing repays its fixed cost."""
     if torch.compiler.is_exporting():  # The plain form suits every size and every runtime.
         return False
-    return len(x) >= max(_FEWEST_ROWS, _ROWS_PER_CHANNEL * x.size(1))
-
-
-def _folds(x: Tensor, norm: Function, mask: Tensor | None, pooled: bool) -> bool:
-    """Whether to fold ``norm`` into the weights."""
-    if type(norm) is not nn.BatchNorm1d or torch.compiler.is_exporting() or len(x) == 0:
+    rows, channels = x.shape
+    if rows < _FEWEST_ROWS or rows < _ROWS_PER_CHANNEL * channels:
         return False
-    if not uses_batch_statistics(norm, len(x)):
-        return _many_rows(x)
+    return rows * weight.size(0) >= FEWEST_ENTRIES[2 if statistics else 0 if pooled else 1]
+
+
+def _folds(x: Tensor, weight: Tensor, norm: Function, mask: Tensor | None, pooled: bool) -> bool:
+    """Whether to fold ``norm`` into the weights."""
+    if type(norm) is not nn.BatchNorm1d or torch.compiler.is_exporting() or x.size(0) == 0:
+        return False
+    if not uses_batch_statistics(norm, x.size(0)):
+        return _large(x, weight, pooled)
     narrow = use_kernels(x) and x.size(1) <= _WIDEST_COVARIANCE
-    return mask is not None or (_many_rows(x) and (pooled or narrow))
+    return mask is not None or (_large(x, weight, statistics=True) and (pooled or narrow))
 
 
 def _slope(act: Function) -> float | None:

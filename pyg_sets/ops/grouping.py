@@ -10,7 +10,7 @@ from pyg_sets.ops.backend import refuse_second_derivative, use_kernels
 from pyg_sets.ops.cpu import segment
 from pyg_sets.ops.geometry import Neighbours
 from pyg_sets.ops.library import at_least_float32
-from pyg_sets.ops.pooling import broadcast, pool
+from pyg_sets.ops.pooling import broadcast, pool, take
 
 # Without gradients, edges go through a network this many entries at a time. On the CPU the
 # intermediates then stay in the cache.
@@ -37,7 +37,7 @@ def edges(pos: Tensor, centres: Tensor, neighbours: Neighbours) -> Edges:
     used = neighbours.used()
     if use_kernels(pos):
         source, sets = _used_slots(index, count, used)
-        return Edges(source, pos.index_select(0, source) - broadcast(centres, sets), sets, None)
+        return Edges(source, take(pos, source) - broadcast(centres, sets), sets, None)
     offset = (pos[index] - centres.unsqueeze(1)).flatten(0, 1)
     # An empty ball's slots point into another set, which must not reach it.
     offset = offset.masked_fill(~used[:, :1].expand_as(used).reshape(-1, 1), 0)

@@ -36,6 +36,17 @@ class Layer(NamedTuple):
     act: Function
 
 
+def check_pairs(sets: SetLayout, partners: SetLayout, limit: int) -> None:
+    """Refuse at once what would run for hours. Sets and their partners go together."""
+    if torch.compiler.is_exporting() or sets.max_size * partners.max_size <= limit:
+        return
+    if (pairs := int((sets.host_sizes * partners.host_sizes).max())) > limit:
+        raise ValueError(
+            f"a set has {pairs:,} pairs, past the limit of {limit:,}: sample fewer elements, "
+            "give edge_index, or use induced attention"
+        )
+
+
 def partner_counts(sets: SetLayout, self_pairs: bool) -> Tensor:
     """How many partners an element of each set has."""
     return sets.sizes if self_pairs else (sets.sizes - 1).clamp(min=0)

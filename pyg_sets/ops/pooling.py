@@ -15,12 +15,12 @@ from pyg_sets.ops.library import at_least_float32
 
 REDUCTIONS = ("sum", "mean", "max", "min", "std", "logsumexp")
 
-# One small set is done before a layout could be built.
-_ONE_SET: dict[str, Callable[[Tensor], Tensor]] = {
-    "sum": lambda x: x.sum(0, keepdim=True),
-    "mean": lambda x: x.mean(0, keepdim=True),
-    "max": lambda x: x.max(0, keepdim=True).values if x.requires_grad else x.amax(0, keepdim=True),
-    "min": lambda x: x.min(0, keepdim=True).values if x.requires_grad else x.amin(0, keepdim=True),
+# A few small sets of one size are done before a kernel could be called.
+_DENSE: dict[str, Callable[[Tensor], Tensor]] = {
+    "sum": lambda x: x.sum(1, dtype=x.dtype),
+    "mean": lambda x: x.mean(1),
+    "max": lambda x: x.max(1).values if x.requires_grad else x.amax(1),
+    "min": lambda x: x.min(1).values if x.requires_grad else x.amin(1),
 }
 
 
@@ -69,10 +69,12 @@ def pool(
     tensor([6., 2., 0.])
     """
     check_reduction(reduce)
-    alone = batch is None and ptr is None and size is None
-    if alone and reduce in _ONE_SET and not return_winners and _is_small(x):
-        return _ONE_SET[reduce](x)
+    small = reduce in _DENSE and not return_winners and _is_small(x)
+    if small and batch is None and ptr is None and size is None:
+        return _DENSE[reduce](x.unsqueeze(0))
     sets = SetLayout.of(x, batch, ptr, size)
+    if small and sets.equal_size and sets.order is None:
+        return _DENSE[reduce](x.unflatten(0, (sets.num_sets, -1)))
     extreme = reduce in ("max", "min")
     if return_winners and not extreme:
         raise ValueError(f"only max and min have winners, got reduce={reduce!r}")
@@ -139,9 +141,9 @@ def check_reduction(reduce: str) -> None:
 
 
 def _is_small(x: Tensor) -> bool:
-    return (
-        isinstance(x, Tensor) and x.dim() > 0 and x.is_floating_point() and 0 < x.numel() < 50_000
-    )
+    if not isinstance(x, Tensor) or torch.compiler.is_compiling():
+        return False
+    return x.dim() > 0 and x.is_floating_point() and 0 < x.numel() < 20_000
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -182,7 +184,14 @@ def _sum(x: Tensor, sets: SetLayout) -> Tensor:
 def _broadcast(x: Tensor, sets: SetLayout) -> Tensor:
     if needs_grad(x):
         return _Linear.apply(x, sets, False)
-    return segment.take_rows(x, sets.batch) if use_kernels(x) else x.index_select(0, sets.batch)
+    return take(x, sets.batch)
+
+
+def take(x: Tensor, rows: Tensor) -> Tensor:
+    """``x[rows]`` for a matrix, and rows that are known to be in range."""
+    if use_kernels(x) and x.element_size() >= 4 and not needs_grad(x):
+        return segment.take_rows(x, rows)
+    return x.index_select(0, rows)
 
 
 class _Extreme(torch.autograd.Function):

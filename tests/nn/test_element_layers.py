@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from pyg_sets.nn import Dense, SharedMLP, SubtractContext, TNet, orthogonality_penalty
+from pyg_sets.nn import (
+    Dense,
+    Relation,
+    SelfAttention,
+    SharedMLP,
+    SubtractContext,
+    TNet,
+    orthogonality_penalty,
+)
 from pyg_sets.ops import Lookup, pool
 from pyg_sets.ops.pooling import REDUCTIONS
 from pyg_sets.testing import random_sets
@@ -60,3 +68,10 @@ def test_orthogonality_penalty_by_hand():
     # I − AAᵀ is [[−4, −2], [−2, 0]] for the first, and 0 for the rotation.
     matrices = torch.tensor([[[1.0, 2.0], [0.0, 1.0]], [[0.0, -1.0], [1.0, 0.0]]])
     assert orthogonality_penalty(matrices) == (16 + 4 + 4) / 2
+
+
+def test_too_many_pairs_are_refused_at_once():
+    x = torch.zeros(1_000_001, 1)
+    for layer, rows in (Relation(SharedMLP([2, 1])), 100_001), (SelfAttention(1), len(x)):
+        with pytest.raises(ValueError, match=f"{rows**2:,} pairs, past the limit"):
+            layer(x[:rows])

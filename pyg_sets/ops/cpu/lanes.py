@@ -5,8 +5,7 @@ LLVM does not vectorise a search by itself, since the loops stop early and appen
 ``-`` and ``*`` work lane by lane, with a scalar allowed on the right, and are never fused or
 reordered. A comparison gives an integer with one bit per lane.
 
-Offsets count the items of a contiguous array, whatever its shape, and are not checked. Numba's
-cache does not watch this file: after changing it, delete ``__pycache__``.
+Offsets count the items of a contiguous array, whatever its shape, and are not checked.
 """
 
 import operator

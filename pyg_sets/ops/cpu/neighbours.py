@@ -42,7 +42,8 @@ def neighbours(
         cuts = buffers.even_cuts(total, buffers.shares(work))
         _scan(pos, centres, bounds, centre_bounds, squared, cuts, *table, work=work)
         return table
-    tree = build_tree(pos, bounds, largest)
+    # Balls span several leaves, so they gain less from round ones than the last cuts cost.
+    tree = build_tree(pos, bounds, largest, LANES if r is None else 4 * LANES)
     # Centres that follow each other in space find the tree's nodes in the cache.
     visits = arrange(centres, centre_bounds, most, LANES * LANES)
     # `d < r²` is `d <= reach` for the number just below.

@@ -20,6 +20,7 @@ MIXER = 0x2C1B3C6D
 
 _MAX_BINS = 4096
 _FEW = 12
+_MOST_RANGES = 4
 
 
 @cache
@@ -35,10 +36,18 @@ def axis_weights(dim: int) -> np.ndarray:
 
 def canonical_order(pos: Tensor, features: Tensor, ptr: Tensor) -> Tensor:
     order, work = buffers.empty((pos.size(0),), torch.int64), 30 * pos.size(0)
-    bounds = ptr.numpy()
-    cuts = buffers.segment_cuts(bounds, buffers.shares(work))
-    memory = sort_memory(pos.size(0))
-    _order(pos, features, axis_weights(pos.size(1)), bounds, cuts, *memory, order, work=work)
+    bounds, weights, parts = ptr.numpy(), axis_weights(pos.size(1)), buffers.shares(work)
+    if len(bounds) == 2 and parts > 1:  # One set: each thread has room for it, and sorts a range.
+        parts = min(parts, _MOST_RANGES)
+        with np.errstate(all="ignore"):
+            keys = np.sort(np.nan_to_num(pos.detach().numpy()[:: len(pos) // 1021 + 1] @ weights))
+        pivots = keys[buffers.even_cuts(len(keys), parts)[1:-1]]
+        cuts, homes = bounds[:0], np.arange(parts + 1) * len(pos)
+    else:
+        cuts, pivots = buffers.segment_cuts(bounds, parts), weights[:0]
+        homes = bounds[cuts]
+    memory = sort_memory(homes[-1])
+    _order(pos, features, weights, bounds, cuts, pivots, homes, *memory, order, work=work)
     return order
 
 
@@ -49,8 +58,11 @@ def clip(key: float) -> float:
 
 
 def sort_memory(total: int) -> tuple[np.ndarray, np.ndarray]:
-    """Room to sort ``total`` rows. NumPy's large arrays fill several times faster than Numba's."""
-    return np.empty((2, total), np.float64), np.empty((2, total), np.int32)
+    """Room to sort ``total`` rows, which fills several times faster than Numba's own arrays."""
+    if total < 1 << 16:
+        return np.empty((2, total), np.float64), np.empty((2, total), np.int32)
+    keys, rows = (buffers.empty((2, total), dtype) for dtype in (torch.float64, torch.int32))
+    return keys.numpy(), rows.numpy()
 
 
 @helper
@@ -128,23 +140,29 @@ def _order_sets(
     ptr: Any,
     first: int,
     last: int,
-    all_keys: Any,
-    all_rows: Any,
+    low: float,
+    high: float,
+    memory: Any,
     order: Any,
 ) -> None:
+    """Place the rows of sets ``first:last`` whose keys are at least ``low`` and under ``high``."""
     dim = pos.shape[1]
-    keys, rows, space = sort_space(all_keys, all_rows, ptr[first], ptr[last])
+    keys, rows, space = memory
     runs = np.empty(2 * len(rows) + 3, np.int32)
     for s in range(first, last):
         base, size = ptr[s], ptr[s + 1] - ptr[s]
+        count = below = 0
         for i in range(size):
             key = 0.0
             for axis in range(dim):
                 key += weights[axis] * pos[base + i, axis]
-            keys[i], rows[i] = clip(key), i
+            key = clip(key)
+            keys[count], rows[count] = key, i
+            count += (key >= low) & (key < high)
+            below += key < low
 
         # Each run of rows that tie so far is sorted by the next column.
-        runs[0], runs[1], runs[2] = 0, size, -1
+        runs[0], runs[1], runs[2] = 0, count, -1
         top = 3
         while top:
             top -= 3
@@ -172,14 +190,27 @@ def _order_sets(
         bits: Any = np.int64(0)
         while 1 << bits < size:
             bits += 1
-        for rank in range(size):
-            order[base + _shuffle(rank, size, bits)] = base + rows[rank]
+        for rank in range(count):
+            order[base + _shuffle(below + rank, size, bits)] = base + rows[rank]
 
 
 @kernel()
 def _order(
-    pos: Any, features: Any, weights: Any, ptr: Any, cuts: Any, keys: Any, rows: Any, order: Any
+    pos: Any,
+    features: Any,
+    weights: Any,
+    ptr: Any,
+    cuts: Any,
+    pivots: Any,
+    homes: Any,
+    keys: Any,
+    rows: Any,
+    order: Any,
 ) -> None:
-    """A thread owns a run of whole sets."""
-    for part in prange(len(cuts) - 1):
-        _order_sets(pos, features, weights, ptr, cuts[part], cuts[part + 1], keys, rows, order)
+    """A thread owns a run of whole sets or, in a single set, the keys between two ``pivots``."""
+    for part in prange(len(homes) - 1):
+        first, last = (cuts[part], cuts[part + 1]) if len(cuts) else (0, 1)
+        low = pivots[np.int64(part) - 1] if 0 < part <= len(pivots) else -np.inf
+        high = pivots[part] if part < len(pivots) else np.inf
+        memory = sort_space(keys, rows, homes[part], homes[part + 1])
+        _order_sets(pos, features, weights, ptr, first, last, low, high, memory, order)

@@ -29,6 +29,8 @@ from pyg_sets.ops.cpu.simd import (
 from pyg_sets.ops.library import operator
 
 _BLOCK = 32
+# Torch copies each row by a call, which costs more than a row of fewer numbers than this.
+_NARROW = 16
 _IN_PLACE = np.empty(0, np.int64)
 
 
@@ -105,6 +107,13 @@ def _add_to_winners(values: Any, winners: Any, cuts: Any, out: Any) -> None:
         for s in range(len(values)):
             for c in range(np.uint64(cuts[part]), np.uint64(cuts[part + 1])):
                 out[np.uint64(winners[s, c]), c] += values[s, c]
+
+
+@kernel()
+def _take(table: Any, index: Any, out: Any) -> None:
+    for row in prange(len(index)):
+        for c in range(table.shape[1]):
+            out[row, c] = table[np.uint64(index[row]), c]
 
 
 def _order(order: Tensor | None) -> Any:
@@ -185,6 +194,9 @@ def add_to_winners(values: Tensor, winners: Tensor, rows: int) -> Tensor:
 
 @operator(lambda table, index: table.new_empty(index.size(0), table.size(1)))
 def take_rows(table: Tensor, index: Tensor) -> Tensor:
-    """``table[index]``."""
-    out = buffers.empty((len(index), table.size(1)), table.dtype)
-    return torch.index_select(table.detach().contiguous(), 0, index, out=out)
+    """``table[index]``, for an ``index`` that is known to be in range."""
+    out, table = buffers.empty((len(index), table.size(1)), table.dtype), table.contiguous()
+    if table.size(1) >= _NARROW or len(index) < 4096:
+        return torch.index_select(table.detach(), 0, index, out=out)
+    _take(table, index.contiguous(), out, work=4 * len(index))
+    return out

@@ -1,8 +1,7 @@
 """Points in tiles: 16 first coordinates, then 16 second coordinates, and so on.
 
 Points have three coordinates or more (callers pad with zeros), so that the first three are
-unrolled and one compiled kernel serves every dimension. Numba's cache does not watch this file:
-after changing it, delete ``__pycache__``.
+unrolled and one compiled kernel serves every dimension.
 """
 
 from typing import Any

@@ -20,7 +20,7 @@ NO_ROW = 2**31 - 1
 # A set has fewer than 2³¹ points, so its tree has no more levels than this.
 MAX_DEPTH = 8
 
-_PIECE = LANES**4
+_PIECE = 4 * LANES**3
 
 
 class Tree(NamedTuple):
@@ -70,10 +70,11 @@ def arrange(pos: Tensor, ptr: np.ndarray, largest: int, grain: int) -> tuple[Ten
     """Points and their rows, moved so that each aligned run of 4ⁱ × ``grain`` is compact."""
     rows = torch.from_numpy(np.arange(pos.size(0), dtype=np.int64))
     if largest > _PIECE:
-        # Pieces fit the cache and can be shared among threads.
-        pos, rows = _rearrange(pos, rows, ptr, _PIECE)
-        large = np.flatnonzero(ptr[1:] - ptr[:-1] > _PIECE)
-        inside = [np.arange(ptr[s] + _PIECE, ptr[s + 1], _PIECE) for s in large]
+        # Pieces fit the cache and can be shared among threads. One pass cuts up to 16.
+        piece = _PIECE if largest <= LANES * _PIECE else 4 * _PIECE
+        pos, rows = _rearrange(pos, rows, ptr, piece)
+        large = np.flatnonzero(ptr[1:] - ptr[:-1] > piece)
+        inside = [np.arange(ptr[s] + piece, ptr[s + 1], piece) for s in large]
         ptr = np.sort(np.concatenate([ptr, *inside]))
     return _rearrange(pos, rows, ptr, grain) if largest > grain else (pos, rows)
 

@@ -20,6 +20,7 @@ from pyg_sets.ops.geometry.tables import (
     sample_sizes,
 )
 from pyg_sets.ops.library import at_least_float32
+from pyg_sets.ops.pooling import take
 
 # Balls are first searched with at most this many slots, and full ones again with more, so that
 # a generous cap costs no memory.
@@ -191,7 +192,7 @@ def _coordinates(name: str, x: Tensor, cosine: bool = False) -> Tensor:
 
 def _in_canonical_order(x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
     order = canonical_order(x, sets)
-    return x.index_select(0, order), order
+    return take(x, order), order
 
 
 def _layouts(

@@ -166,3 +166,13 @@ def test_cuda_tables_past_two_billion_entries():
     pos, centres = torch.rand(8, 3, device="cuda"), torch.zeros(2**21 + 1, 3, device="cuda")
     near = geometry.ball_neighbours(pos, centres, SetLayout.of(pos), SetLayout.of(centres), 2, 1024)
     assert near.index[-1, :9].tolist() == [*range(8), 0]
+
+
+@pytest.mark.parametrize("kind", twins.KINDS)
+def test_threads_share_the_order_of_one_large_set(kind, two_threads):
+    pos, sets = twins.cloud(kind, [20_000])
+    shared = geometry.canonical_order(pos, sets)
+    torch.set_num_threads(1)
+    alone = geometry.canonical_order(pos, sets)
+    torch.set_num_threads(2)
+    torch.testing.assert_close(shared, alone)
