@@ -1,15 +1,14 @@
 """Give a trained model one more input, and see what it gains.
 
-The first model sees each cloud from above: x and y alone. Then the height arrives. The control
-trains for just as long without it.
+The first model sees each cloud from above: x and y alone. Then the height arrives. One control
+trains on for just as long without it, and another starts again with it.
 
-    python examples/grow_inputs.py [DATA] [--quick]
+    python examples/grow_inputs.py ModelNet10
 """
 
-import argparse
 import copy
 
-import torch
+from common import parse, report
 from torch_geometric.data import Data
 
 import pyg_sets
@@ -23,19 +22,15 @@ def first_channels(dataset, count):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", nargs="?", help="labelled clouds (default: generated shapes)")
-    parser.add_argument("--quick", action="store_true", help="only show that it runs")
-    args = parser.parse_args(argv)
+    args = parse(__doc__, argv, data=None, epochs=10, more_epochs=3, points=128)
+    data = open_data(args.data, num_points=args.points, val_fraction=0.15 * args.validate)
+    held_out, classes = data.val if args.validate else data.test, data.schema.out_channels
+    flat, flat_test = first_channels(data.train, 2), first_channels(held_out, 2)
+    full, full_test = first_channels(data.train, 3), first_channels(held_out, 3)
+    recipe = {"epochs": args.more_epochs, "progress": False, "device": args.device}
 
-    torch.manual_seed(0)
-    data = open_data(args.data, num_points=32 if args.quick else 128)
-    flat, flat_test = first_channels(data.train, 2), first_channels(data.test, 2)
-    full, full_test = first_channels(data.train, 3), first_channels(data.test, 3)
-    recipe = {"epochs": 1 if args.quick else 10, "progress": False}
-
-    old = pyg_sets.create_model("simple", 2, data.schema.out_channels, norm="batch")
-    optimizer = fit(old, flat, **recipe).optimizer
+    old = pyg_sets.create_model("pointnet_vanilla", 2, classes)
+    optimizer = fit(old, flat, **recipe | {"epochs": args.epochs}).optimizer
     scores = {"without the height": evaluate(old, flat_test)}
 
     grown = pyg_sets.extend(old, inputs=1)
@@ -45,11 +40,12 @@ def main(argv=None):
 
     control, optimizer = copy.deepcopy((old, optimizer))
     fit(control, flat, optimizer=optimizer, **recipe)
-    scores["trained on without it"] = evaluate(control, flat_test)
+    scores["baseline: trained on without it"] = evaluate(control, flat_test)
 
-    for stage, found in scores.items():
-        print(f"{found['accuracy']:6.1%}  {stage}")
-    return scores
+    fresh = pyg_sets.create_model("pointnet_vanilla", 3, classes)
+    fit(fresh, full, **recipe)
+    scores["baseline: a new model with it"] = evaluate(fresh, full_test)
+    return report("Accuracy", {stage: found["accuracy"] for stage, found in scores.items()})
 
 
 if __name__ == "__main__":

@@ -24,18 +24,13 @@ class Command(NamedTuple):
 
 
 def _train(args: Arguments) -> None:
-    from pyg_sets.storage import MODEL_FILE
-    from pyg_sets.training.devices import is_first_process
-
     if "model_options" in args:
         args["model_options"] = dict(args["model_options"])
-    if "precision" in args:
-        args["trainer_options"] = {"precision": args.pop("precision")}
-    run = pyg_sets.training.train(**args)
-    if is_first_process():
-        for split, scores in run.scores.items():
-            print(reports.score_line(split, scores))
-        print(f"Saved {run.folder / MODEL_FILE}")
+    _run(pyg_sets.training.train, args, reports.run_lines)
+
+
+def _extend(args: Arguments) -> None:
+    _run(pyg_sets.training.train_grown, args, reports.growth_lines)
 
 
 def _evaluate(args: Arguments) -> None:
@@ -81,6 +76,16 @@ COMMANDS = {
             "the run": options.RUN,
             "the recipe": options.RECIPE,
             "the data": options.PREPARATION,
+        },
+    ),
+    "extend": Command(
+        "grow a trained model by the new classes and columns of some data, and train it",
+        _extend,
+        {
+            "what to grow": options.MODEL_FILE | options.GROWTH,
+            "the run": options.RUN,
+            "the recipe": options.RECIPE,
+            "the data": options.LABELLED | options.COLUMNS | options.NEW_NORMALS,
         },
     ),
     "evaluate": Command(
@@ -132,6 +137,17 @@ COMMANDS = {
     ),
     "models": Command("list the models", _models, {}),
 }
+
+
+def _run(start: Callable[..., Any], args: Arguments, lines: Callable[[Any], Iterator[str]]) -> None:
+    from pyg_sets.storage import MODEL_FILE
+    from pyg_sets.training.devices import is_first_process
+
+    if "precision" in args:
+        args["trainer_options"] = {"precision": args.pop("precision")}
+    run = start(**args)
+    if is_first_process():
+        print(*lines(run), f"Saved {run.folder / MODEL_FILE}", sep="\n")
 
 
 def _load(args: Arguments) -> Any:

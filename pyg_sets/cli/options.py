@@ -58,6 +58,19 @@ ARCHITECTURE: Options = {
         dest="model_options",
     ),
 }
+GROWTH: Options = {
+    "data": value(
+        "DATA", "sets with new classes, targets or columns, in any form that train takes"
+    ),
+    "--old-data": value("DATA", "sets that the model knows, to train beside the new and to score"),
+    "--old-samples": value("N", "train on only N sets of each class of --old-data", int),
+    "--hidden": value("N", "add N units to each hidden layer of the head", int),
+    "--freeze": flag("train only what is new (default: if an old class has no sample)", _EITHER),
+    "--head-only": flag("encode each set once and train the head on that, which is fast"),
+    "--distill": value(
+        "W", "the old model's weight as a teacher (default: 1 if old samples are few)", float
+    ),
+}
 JSON: Options = {"--json": flag("print one JSON object")}
 OUTPUT: Options = {
     "--output": value("FILE", "write the CSV here, not to standard output"),
@@ -98,6 +111,14 @@ LABELLED: Options = READING | {
     "--split-column": value("COLUMN", "says train, val or test"),
     "--root": value("DIR", "the folder for downloads and the cache"),
 }
+COLUMNS: Options = {
+    "--features": value("COLUMN", "the only other columns to use", nargs="*"),
+    "--ignore-columns": value("COLUMN", "columns to leave out", nargs="+"),
+    "--categorical": value("COLUMN", "columns whose numbers are categories", nargs="+"),
+}
+NEW_NORMALS: Options = {
+    "--normals": flag("whether normals become an input (default: if any file has them)", _EITHER)
+}
 PREPARATION: Options = LABELLED | {
     "--task": choice("default: the labels decide", "classification", "regression", "element"),
     "--kind": choice("whether unnamed columns start with coordinates", "clouds", "bags"),
@@ -105,9 +126,7 @@ PREPARATION: Options = LABELLED | {
     "--normals": flag("whether normals are an input (default: if all files have them)", _EITHER),
     "--normalize": choice("scale each cloud, all alike, or none", "set", "shared", "none"),
     "--pos-columns": value("COLUMN", "a table's coordinates", nargs="+"),
-    "--features": value("COLUMN", "the only other columns to use", nargs="*"),
-    "--ignore-columns": value("COLUMN", "columns to leave out", nargs="+"),
-    "--categorical": value("COLUMN", "columns whose numbers are categories", nargs="+"),
+    **COLUMNS,
     "--test-fraction": value("F", "held out if the data has no split (default: 0.2)", float),
     "--val-fraction": value("F", "held out if the data has no val split (default: 0)", float),
     "--split-seed": value("S", "decides which sets are held out (default: 0)", int),

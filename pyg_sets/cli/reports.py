@@ -16,6 +16,28 @@ def score_line(split: str, scores: Mapping[str, Any]) -> str:
     return f"{split}: {', '.join(numbers)} ({scores['sets']:,} sets)"
 
 
+def run_lines(run: Any) -> Iterator[str]:
+    """The scores of what ``train`` returned."""
+    return (score_line(split, scores) for split, scores in run.scores.items())
+
+
+def growth_lines(run: Any) -> Iterator[str]:
+    """What ``train_grown`` added, and the old and new scores before and after training."""
+    report = run.report
+    outputs = "classes" if report["score"] == "accuracy" else "targets"
+    yield f"new inputs: {_some(report['inputs']) or 'none'}"
+    yield f"new {outputs}: {_some(report['outputs']) or 'none'}"
+    stages = ("before", "after")
+    rows = [
+        [f"{part} {outputs}", *(_score(report[stage][part]) for stage in stages)]
+        for part in (("old", "new", "all") if report["outputs"] else ("all",))
+    ]
+    yield from _table([f"{report['split']} {report['score']}", *stages], rows)
+    if report["after"]["old"] is None:
+        yield f"The old {outputs} were not scored: --old-data gives sets of them."
+    yield ""
+
+
 def fact_lines(facts: Mapping[str, Any]) -> Iterator[str]:
     """What ``inspect_data`` found."""
     splits = facts["splits"]
@@ -57,6 +79,10 @@ def fact_lines(facts: Mapping[str, Any]) -> Iterator[str]:
 def _some(names: Sequence[str]) -> str:
     more = len(names) - _MOST_LISTED
     return ", ".join(names[:_MOST_LISTED]) + f" and {more:,} more" * (more > 0)
+
+
+def _score(value: float | None) -> str:
+    return "-" if value is None else f"{value:#.4g}"
 
 
 def _spread(values: Mapping[str, float]) -> list[float]:

@@ -1,7 +1,8 @@
 """Training on Lightning, and running trained models.
 
 :func:`train` goes from files to a run's folder; :func:`fit` trains a model that you made on a
-dataset that you opened. Lightning loads only when one of those two is used.
+dataset that you opened. :func:`train_grown` and :func:`fit_grown` do the same for a trained model
+that gains classes or columns. Lightning loads only when it is needed.
 """
 
 from importlib import import_module
@@ -14,10 +15,13 @@ from pyg_sets.training.recipe import Recipe, make_optimizer
 
 if TYPE_CHECKING:
     from pyg_sets.training.fitting import FitResult, fit
+    from pyg_sets.training.growth import fit_grown, grow_for, old_and_new_scores
+    from pyg_sets.training.growth_runs import GrowthRun, train_grown
     from pyg_sets.training.runs import Run, train
 
 __all__ = [
     "FitResult",
+    "GrowthRun",
     "Predictions",
     "Recipe",
     "Run",
@@ -25,15 +29,24 @@ __all__ = [
     "embed",
     "evaluate",
     "fit",
+    "fit_grown",
+    "grow_for",
     "make_optimizer",
+    "old_and_new_scores",
     "predict",
     "schema_of",
     "squared_error",
     "task_loss",
     "train",
+    "train_grown",
 ]
 
-_HOMES = {"FitResult": "fitting", "fit": "fitting", "Run": "runs", "train": "runs"}
+_HOMES = {
+    **dict.fromkeys(("FitResult", "fit"), "fitting"),
+    **dict.fromkeys(("Run", "train"), "runs"),
+    **dict.fromkeys(("fit_grown", "grow_for", "old_and_new_scores"), "growth"),
+    **dict.fromkeys(("GrowthRun", "train_grown"), "growth_runs"),
+}
 
 
 def __getattr__(name: str) -> Any:

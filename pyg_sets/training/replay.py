@@ -91,6 +91,28 @@ class Joined(SetDataset):
         return _widened(y, len(self.schema.targets), torch.nan) if self.schema.targets else y
 
 
+class Encoded(Joined):
+    """``dataset``, whose batches also have each set's row of ``rows``, as ``encoded``."""
+
+    def __init__(self, dataset: SetDataset, rows: Tensor) -> None:
+        super().__init__(dataset.schema, [dataset])
+        self._rows = rows
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self._rows.nbytes
+
+    def to(self, device: torch.device | str) -> "Encoded":
+        moved: Any = super().to(device)
+        moved._rows = self._rows.to(device)
+        return moved
+
+    def _gather(self, ids: np.ndarray) -> tuple[SetLayout, dict[str, Tensor]]:
+        sets, tensors = super()._gather(ids)
+        places = torch.from_numpy(ids).to(sets.device, non_blocking=sets.device.type == "cuda")
+        return sets, tensors | {"encoded": self._rows[places]}
+
+
 def check_grew(schema: Schema, old: Schema) -> None:
     """Raise unless ``schema`` prepares what ``old`` knows in the same way and the same places."""
     fixed = ("task", "pos_channels", "condition_names", "normalize", "pos_scale")
