@@ -6,6 +6,7 @@ A benchmark module has ``CASES``, a dict from a row's name to a function that ta
 
 import ctypes
 import gc
+import random
 import re
 import statistics
 import time
@@ -58,13 +59,11 @@ class Inputs:
     @staticmethod
     def sizes(kind: str) -> list[int]:
         """Set sizes: ``one small``, ``tiny``, ``heavy-tailed`` or ``equal``."""
-        random = np.random.default_rng(0)
+        draw = np.random.default_rng(0)
         return {
             "one small": [50],
-            "tiny": random.integers(2, 31, 4000).tolist(),
-            "heavy-tailed": np.exp(random.uniform(np.log(2), np.log(2000), 96))
-            .astype(int)
-            .tolist(),
+            "tiny": draw.integers(2, 31, 4000).tolist(),
+            "heavy-tailed": np.exp(draw.uniform(np.log(2), np.log(2000), 96)).astype(int).tolist(),
             "equal": [1024] * 32,
         }[kind]
 
@@ -112,15 +111,19 @@ def _seconds(work: Callable[[], Any], calls: int = 1) -> float:
 def medians(works: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
     """Median times of warmed-up work over 3 or more interleaved rounds, for about ``seconds``."""
     times = {name: [_seconds(work)] for name, work in works.items()}
-    # Quick work runs in bursts, each long enough for the clock.
-    calls = {name: max(int(0.005 / first), 1) for name, (first,) in times.items()}
+    order, shuffle = list(works), random.Random(0).shuffle
     end, rounds = time.perf_counter() + seconds, 1
     while rounds < 3 or (time.perf_counter() < end and rounds < 101):
         rounds += 1
-        for name, work in works.items():
-            if times[name][0] < 0.02:  # Or it pays for the cold caches that the one before left.
-                work()
-            times[name].append(_seconds(work, calls[name]))
+        shuffle(order)
+        for name in order:
+            # Quick work runs in bursts. The first wakes the threads and fills the caches that
+            # other work left idle, and is not timed.
+            best = min(times[name])
+            calls = max(int(0.005 / best), 1)
+            if best < 0.02:
+                _seconds(works[name], calls)
+            times[name].append(_seconds(works[name], calls))
     return {name: statistics.median(found) for name, found in times.items()}
 
 

@@ -15,6 +15,7 @@ def shared_data():
 
 @pytest.fixture(autouse=True)
 def _fused_at_small_sizes(request, monkeypatch):
-    """Tests of the layers reach the fused code from 128 rows, and the plain code below that."""
+    """Tests of the layers reach the kernels on small inputs, and the plain code on tiny ones."""
     if request.path.parent.name in ("ops", "nn", "models", "contract"):
         monkeypatch.setattr("pyg_sets.ops.dense.FEWEST_ENTRIES", (0, 0, 0))
+        monkeypatch.setattr("pyg_sets.ops.pooling._SMALL", 100)

@@ -147,7 +147,7 @@ def to_padded(
     slot = torch.arange(len(x), device=x.device) - sets.ptr[owner]
     padded = x.new_full((sets.num_sets, sets.max_size, *x.shape[1:]), fill)
     mask = torch.arange(sets.max_size, device=x.device) < sets.sizes.unsqueeze(1)
-    return padded.index_put((owner, slot), sets.sort(x)), mask
+    return padded.index_put_((owner, slot), sets.sort(x)), mask
 
 
 def _tensor(values: Any) -> Tensor:

@@ -15,7 +15,8 @@ from pyg_sets.ops.library import at_least_float32
 
 REDUCTIONS = ("sum", "mean", "max", "min", "std", "logsumexp")
 
-# A few small sets of one size are done before a kernel could be called.
+# With fewer entries than this, torch is done before a kernel could be called.
+_SMALL = 20_000
 _DENSE: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda x: x.sum(1, dtype=x.dtype),
     "mean": lambda x: x.mean(1),
@@ -143,7 +144,7 @@ def check_reduction(reduce: str) -> None:
 def _is_small(x: Tensor) -> bool:
     if not isinstance(x, Tensor) or torch.compiler.is_compiling():
         return False
-    return x.dim() > 0 and x.is_floating_point() and 0 < x.numel() < 20_000
+    return x.dim() > 0 and x.is_floating_point() and 0 < x.numel() < _SMALL
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -182,6 +183,8 @@ def _sum(x: Tensor, sets: SetLayout) -> Tensor:
 
 
 def _broadcast(x: Tensor, sets: SetLayout) -> Tensor:
+    if not torch.compiler.is_compiling() and x.is_cpu and sets.num_elements * x.size(1) < _SMALL:
+        return x.index_select(0, sets.batch)
     if needs_grad(x):
         return _Linear.apply(x, sets, False)
     return take(x, sets.batch)
@@ -233,12 +236,34 @@ def _mean(x: Tensor, sets: SetLayout) -> Tensor:
     return _sum(x, sets) / (sets.equal_size or sets.sizes.clamp(min=1).unsqueeze(1))
 
 
-def _std(x: Tensor, sets: SetLayout) -> Tensor:
+def _offsets(x: Tensor, sets: SetLayout) -> Tensor:
+    """``x`` less its set's mean."""
     # Offsets from one of the set's own values are exactly 0 where the set is constant.
-    offsets = x - _broadcast(_peak(x.detach(), sets, "max"), sets)
-    variance = _mean((offsets - _broadcast(_mean(offsets, sets), sets)).square(), sets)
-    flat = variance == 0  # The root has no finite slope there.
-    return variance.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)
+    offsets = _broadcast(-_peak(x.detach(), sets, "max"), sets).add_(x)
+    return offsets.sub_(_broadcast(_mean(offsets, sets), sets))
+
+
+class _Std(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sets: SetLayout) -> Tensor:
+        offsets = _offsets(x, sets)
+        std = _mean(offsets.square(), sets).sqrt()
+        ctx.save_for_backward(x, offsets, std)
+        ctx.sets = sets
+        return std
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, offsets, std), sets = ctx.saved_tensors, ctx.sets
+        flat = std == 0  # The root has no finite slope there.
+        slopes = grad.masked_fill(flat, 0) / (std * sets.sizes.unsqueeze(1)).masked_fill(flat, 1)
+        if needs_grad(x):  # For a second derivative, autograd must see the offsets made.
+            return _broadcast(slopes, sets) * _offsets(x, sets), None
+        return _broadcast(slopes, sets).mul_(offsets), None
+
+
+def _std(x: Tensor, sets: SetLayout) -> Tensor:
+    return _Std.apply(x, sets) if needs_grad(x) else _mean(_offsets(x, sets).square(), sets).sqrt()
 
 
 def _exponentials(x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
@@ -249,6 +274,8 @@ def _exponentials(x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
 
 
 def _logsumexp(x: Tensor, sets: SetLayout) -> Tensor:
+    if sets.order is None and sets.equal_size:
+        return x.unflatten(0, (sets.num_sets, sets.equal_size)).logsumexp(1)
     weights, shift = _exponentials(x, sets)
     empty = (sets.sizes == 0).unsqueeze(1)
     return _sum(weights, sets).masked_fill(empty, 1).log() + shift

@@ -191,7 +191,9 @@ def test_bad_input_never_reaches_a_kernel(backend):
         linear(x, weight, lookup=Lookup(torch.zeros(2, 4), torch.arange(200)))
 
 
-@pytest.mark.parametrize("sizes", [(5, 5), (200, 0, 1, 7, 0), (0, 0), (1, 0, 0, 0)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(5, 5), (200, 0, 1, 7, 0), (500, 0, 3), (3, 4, 0), (0, 0), (1, 0, 0, 0)], ids=str
+)
 def test_set_matmul(sizes):
     x, batch = random_sets(sizes, 4)
     batch, matrices = batch[torch.randperm(len(x))], torch.randn(len(sizes), 4, 6)
