@@ -17,6 +17,10 @@ _CACHE_LINE = 64
 # Oldest first. A block comes back from any thread at any moment, so each access is one atomic call.
 _spare: dict[int, np.ndarray] = {}
 
+# Glibc gives memory back to the system until it has seen a large block freed. After this one, which
+# is never touched, torch's tensors between our kernels stay mapped from step to step too.
+np.empty(31 << 20, np.uint8)
+
 
 def release() -> None:
     """Free the blocks that are kept for later tensors, at most ``SPARE_BYTES``."""
