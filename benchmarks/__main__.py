@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import Inputs, machine_rates, measure
 
-MODULES = ("models", "attention", "relation", "geometry", "operations", "layers")
+MODULES = ("models", "attention", "relation", "geometry", "operations", "layers", "command")
 HEADER = (
     "| Work | Ours, ms | Fastest peer | Its ms | Ratio | Ratio to compiled | Peak MB, ours / peer "
     "| Share of machine |\n|---|--:|---|--:|--:|--:|--:|--:|"
@@ -32,9 +32,7 @@ def row(name: str, found: dict[str, Any], rates: tuple[float, float]) -> str:
         share = f"{found['flops'] / ours / rates[0]:.0%} of FLOP/s"
     elif found["traffic"]:
         share = f"{found['traffic'] / ours / rates[1]:.0%} of bytes/s"
-    peaks = (
-        f"{peak / 1e6:,.0f}" for peak in (found["peak"], found["peer_peak"]) if peak is not None
-    )
+    peaks = (f"{peak / 1e6:,.0f}" for peak in found["peaks"])
     against = [peer, milliseconds(times[peer]), f"{times[peer] / ours:.2f}"] if peer else [""] * 3
     cells = [name, milliseconds(ours), *against, f"{min(compiled) / ours:.2f}" if compiled else ""]
     return "| " + " | ".join([*cells, " / ".join(peaks), share]) + " |"

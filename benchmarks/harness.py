@@ -78,6 +78,7 @@ class Case:
         check: Given our result and a peer's, raises if they differ.
         flops: The floating-point operations that our form needs, if arithmetic bounds it.
         traffic: The bytes that it must read and write, if memory bounds it.
+        in_process: Whether the work runs here, where its memory can be measured.
     """
 
     ours: Callable[[], Any]
@@ -85,6 +86,7 @@ class Case:
     check: Callable[[Any, Any], None] | None = None
     flops: float = 0
     traffic: float = 0
+    in_process: bool = True
 
 
 @cache
@@ -169,11 +171,11 @@ def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
     times = medians({"ours": case.ours, **case.peers}, seconds)
     eager = [name for name in case.peers if not name.endswith("compiled")]
     peer = min(eager, key=times.__getitem__, default=None)
+    works = [case.ours] if peer is None else [case.ours, case.peers[peer]]
     return {
         "seconds": times,
         "peer": peer,
-        "peak": peak_bytes(case.ours, device),
-        "peer_peak": None if peer is None else peak_bytes(case.peers[peer], device),
+        "peaks": [peak_bytes(work, device) for work in works if case.in_process],
         "flops": case.flops,
         "traffic": case.traffic,
     }

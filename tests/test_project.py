@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from pyg_sets.models import registry
+
 ROOT = Path(__file__).parents[1]
 # Each may import only those after it.
 ORDER = [
     *("__main__", "cli", "training", "storage", "export", "viz", "datasets", "transforms"),
     *("grow", "models", "nn", "ops", "data", "testing"),
 ]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def imported(path):
@@ -33,6 +35,7 @@ def test_imports_point_down():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_MODELS", dict(registry._MODELS))  # A page registers a model.
     text = page.read_text(encoding="utf-8")
     prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
