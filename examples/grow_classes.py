@@ -24,7 +24,7 @@ LAST_LAYER = {"head_only": True, "freeze": True, "lr": 0.008}
 
 
 def main(argv=None):
-    args = parse(__doc__, argv, old=None, new=None, epochs=16, points=128, old_samples=20, plot="")
+    args = parse(__doc__, argv, old=None, new=None, epochs=12, points=128, old_samples=20, plot="")
     torch.set_num_threads(1)
     common = {"subsample": 0, "progress": False, "device": args.device}
     first = open_data(args.old, num_points=args.points, val_fraction=0.15 * args.validate)
@@ -56,7 +56,7 @@ def main(argv=None):
     print(f"The old model, on its own classes: {before:.1%}\n")
     methods = {  # The run, and the shares of --epochs that it is tried with.
         "from scratch": (partial(scratch, data), [1 / 4, 1 / 2, 1]),
-        "from scratch, then head only": (scratch_then_head, [1 / 8]),
+        "from scratch, then head only": (scratch_then_head, [1 / 4]),
         "fine-tuned on all data": (partial(grown, data.train), [1 / 4, 1 / 2]),
         "head only, all data": (partial(grown, data.train, **HEAD), [1 / 4, 1, 2]),
         "frozen, all data": (partial(grown, data.train, **LAST_LAYER), [1 / 4, 1]),

@@ -39,7 +39,7 @@ def recall(model: SetModel, rows: Tensor, classes: Tensor) -> Tensor:
     >>> model.eval().head(recall(model, rows, torch.tensor([3, 1]))).argmax(1)
     tensor([3, 1])
     """
-    head = copy.deepcopy(model.head).eval().requires_grad_(False)
+    head: Any = copy.deepcopy(model.head).eval().requires_grad_(False)
     rows = rows.detach()
     scale, shift = rows.square().mean().sqrt(), torch.zeros_like(rows, requires_grad=True)
     optimizer = torch.optim.Adam([shift], _RATE)

@@ -52,7 +52,8 @@ def grow_for(model: SetModel, schema: Schema, **options: Any) -> SetModel:
     old = required_schema(model)
     check_grew(schema, old)
     places, added = schema.new_inputs(old), schema.out_channels - old.out_channels
-    grown = grow.extend(model, len(places), added, at=places or None, **{"mass": MASS} | options)
+    options = {"mass": MASS, "at": places or None, **options}
+    grown: Any = grow.extend(model, len(places), added, **options)
     grown.metadata["schema"] = schema.to_dict()
     return grown
 
@@ -183,7 +184,7 @@ def _check(
         )
     if growth.kind == "sigmoid" or "loss" in options:
         raise ValueError("for sigmoids, or a loss of your own, call fit with loss=")
-    if distill is not None and not (isinstance(distill, Real) and 0 <= distill < math.inf):
+    if distill is not None and not (isinstance(distill, Real) and 0 <= float(distill) < math.inf):
         raise ValueError(f"distill must be a number of 0 or more, got {distill!r}")
     if not head_only:
         return

@@ -154,7 +154,7 @@ def _old_model(model: Any, folder: RunFolder) -> tuple[SetModel, str | None]:
 def _checksum(model: SetModel) -> str:
     total = 0
     for values in model.parameters():
-        total = zlib.crc32(values.detach().cpu().float().contiguous().numpy(), total)
+        total = zlib.crc32(values.detach().cpu().float().numpy().tobytes(), total)
     return f"{total:08x}"
 
 
@@ -167,8 +167,8 @@ def _open(data: Any, old_data: Any, schema: Schema, settings: dict[str, Any]) ->
         splits = open_data(data, schema=schema, grow=True, **reading)
     else:
         # Only the new data adds columns: those that the old training left out stay out.
-        own = runs.picked(reading, _OLD_READING) | {"features": (), "normals": False}
-        old = open_data(old_data, schema=schema, grow=True, **own)
+        own = runs.picked(reading, _OLD_READING)
+        old = open_data(old_data, schema=schema, grow=True, features=(), normals=False, **own)
         if count is not None and old.train is not None:
             old.train = few_samples(old.train, count, settings["seed"])
         splits = open_data(data, schema=old.schema, grow=True, **reading)
