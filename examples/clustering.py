@@ -1,5 +1,7 @@
 """Amortised clustering: read 100 to 500 points, and give their four Gaussians in one pass."""
 
+from itertools import chain, islice
+
 import torch
 from common import batches, data_seeds, parse, report, train
 from torch.nn.functional import softplus
@@ -17,20 +19,24 @@ class Clusterer(torch.nn.Module):
         super().__init__()
         self.components = components
         self.embed = SharedMLP([2, width, width], plain_last=True)
-        self.encode = InducedAttention(width, inducing_points=8, heads=4)
+        self.blocks = torch.nn.ModuleList(
+            InducedAttention(width, inducing_points=8, heads=4) for _ in range(2)
+        )
         self.pool = SeedPool(width, seeds=components, heads=4)
         self.share = SelfAttention(width, heads=4)
         self.head = torch.nn.Linear(width, 5)
 
     def forward(self, data):
         sets = SetLayout.from_data(data, data.pos)
-        x = self.encode(self.embed(data.pos), sets)
+        x = self.embed(data.pos)
+        for block in self.blocks:
+            x = block(x, sets)
         x = self.pool(x, sets).reshape(sets.num_sets * self.components, -1)
         x = self.share(x, SetLayout.equal(sets.num_sets, self.components, x.device))
         out = self.head(x).unflatten(0, (sets.num_sets, self.components))
         return {
             "logits": out[..., 0],
-            "means": out[..., 1:3],
+            "means": 2 * out[..., 1:3],
             "stds": softplus(out[..., 3:]) + 0.01,
         }
 
@@ -40,14 +46,18 @@ def score(data, **mixture):
 
 
 def main(argv=None):
-    args = parse(__doc__, argv, steps=1200, train_sets=20_000, test_sets=1000, lr=6e-3)
+    args = parse(__doc__, argv, steps=12_000, train_sets=20_000, test_sets=2000, lr=3e-3)
     train_seed, test_seed = data_seeds(args)
-    # Attention averages over a set, so what it learns on small sets holds for larger ones.
-    task = GaussianMixtures(args.train_sets, sizes=(30, 70), seed=train_seed)
+    small = GaussianMixtures(4 * args.train_sets, sizes=(40, 80), seed=train_seed)
+    large = GaussianMixtures(args.train_sets, sizes=(100, 300), seed=train_seed)
     test = GaussianMixtures(args.test_sets, seed=test_seed).to(args.device).batch()
 
-    model = Clusterer(task.components).to(args.device)
-    stream = batches(task, 16, args.device)
+    model = Clusterer(large.components).to(args.device)
+    # Small sets are cheap, and teach most of the task. Only large ones have rare components.
+    stream = chain(
+        islice(batches(small, 16, args.device), 7 * args.steps // 10),
+        batches(large, 8, args.device),
+    )
     train(model, lambda model, data: -score(data, **model(data)), stream, args.steps, args.lr)
 
     mean, std = (ops.pool(test.pos, test.batch, how).unsqueeze(1) for how in ("mean", "std"))

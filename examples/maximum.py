@@ -25,7 +25,7 @@ def error(model, data):
 
 
 def main(argv=None):
-    args = parse(__doc__, argv, steps=800, train_sets=100_000, test_sets=5000, lr=5e-3)
+    args = parse(__doc__, argv, steps=3000, train_sets=100_000, test_sets=5000, lr=5e-3)
     train_seed, test_seed = data_seeds(args)
     task = Maximum(args.train_sets, seed=train_seed)
     test = Maximum(args.test_sets, seed=test_seed).to(args.device).batch()

@@ -1,4 +1,4 @@
-"""Classify molecules as bags of their conformations, by 10-fold cross-validation.
+"""Classify molecules as bags of their conformations, by repeated 10-fold cross-validation.
 
 TABLE has the rows `label,bag,features...` and no header, as MUSK1 and Elephant are passed around.
 """
@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from common import parse, report
-from sklearn.model_selection import StratifiedKFold
+from sklearn.model_selection import RepeatedStratifiedKFold
 
 import pyg_sets
 from pyg_sets.datasets import open_data
@@ -15,16 +15,18 @@ from pyg_sets.training import evaluate, fit
 
 
 def main(argv=None):
-    args = parse(__doc__, argv, validate=False, table=None, folds=10, epochs=30, lr=1e-3)
-    table = pd.read_csv(args.table, header=None).rename(columns={0: "label", 1: "bag"})
+    args = parse(__doc__, argv, validate=False, table=None, folds=10, repeats=3, epochs=30, lr=1e-3)
+    table = pd.read_csv(args.table, header=None).rename(columns={0: "label", 1: "bag"}).copy()
     labels = table.groupby("bag")["label"].max()
-    folds = StratifiedKFold(args.folds, shuffle=True, random_state=args.seed)
+    folds = RepeatedStratifiedKFold(
+        n_splits=args.folds, n_repeats=args.repeats, random_state=args.seed
+    )
 
     right = guessed = 0
     for number, (known, held_out) in enumerate(folds.split(labels, labels), start=1):
         # Whole bags are held out, and `open_data` fits its scaling on the training bags alone.
-        split = np.where(table["bag"].isin(labels.index[held_out]), "test", "train")
-        data = open_data(table.assign(split=split), set_column="bag", label_column="label")
+        table["split"] = np.where(table["bag"].isin(labels.index[held_out]), "test", "train")
+        data = open_data(table, set_column="bag", label_column="label")
         model = pyg_sets.create_model("attention_mil", data.schema.in_channels, 2, dropout=0.25)
         options = {"epochs": args.epochs, "lr": args.lr, "batch_size": 16, "progress": False}
         fit(model, data.train, device=args.device, **options)
@@ -37,9 +39,9 @@ def main(argv=None):
     with torch.no_grad():
         weights = model.scores(data.test.batch([0]))
     print(f"Weights of the instances of bag {data.test.names[0]}:", weights.numpy().round(2))
+    total = args.repeats * len(labels)
     return report(
-        "Accuracy",
-        {"attention_mil": right / len(labels), "baseline: commonest class": guessed / len(labels)},
+        "Accuracy", {"attention_mil": right / total, "baseline: commonest class": guessed / total}
     )
 
 

@@ -26,7 +26,7 @@ def commonest_part_miou(train, test):
 
 
 def main(argv=None):
-    args = parse(__doc__, argv, root=None, epochs=30, points=128, lr=5e-3)
+    args = parse(__doc__, argv, root=None, epochs=45, points=128, lr=1e-2)
     train = ShapeNetPart(args.root, split="train")
     test = ShapeNetPart(args.root, split="val" if args.validate else "test")
 
@@ -36,12 +36,17 @@ def main(argv=None):
         train.num_classes,
         level="element",
         condition_channels=train.schema.condition_channels,  # The category, for every stage.
-        element_channels=[64, 128],
+        stages=4,
+        element_channels=[64, 64],
+        residual=True,
         norm="batch",
     ).to(args.device)
     # This model has no neighbourhoods, so it can train on a few points and label all of them.
-    options = {"epochs": args.epochs, "lr": args.lr, "batch_size": 16, "label_smoothing": 0.0}
-    fit(model, train, augment=RandomPoints(args.points), device=args.device, **options)
+    # A maximum over more points is larger, though, so the run ends on denser samples.
+    options = {"batch_size": 16, "label_smoothing": 0.0, "device": args.device}
+    sparse, dense = RandomPoints(args.points), RandomPoints(4 * args.points)
+    fit(model, train, augment=sparse, epochs=args.epochs, lr=args.lr, **options)
+    fit(model, train, augment=dense, epochs=max(args.epochs // 15, 1), lr=args.lr / 10, **options)
 
     return report(
         "Instance mIoU",

@@ -48,7 +48,7 @@ def test_musk(run, tmp_path):
     x = random.normal(500, 20, (36, 6))
     x[::3] += 200 * (bags[::3, None] % 2)  # One instance of each positive bag stands out.
     np.savetxt(tmp_path / "bags.csv", np.column_stack([bags % 2, bags, x]), "%d", ",")
-    results = run("musk", tmp_path / "bags.csv", "--folds", 2, "--epochs", 20)
+    results = run("musk", tmp_path / "bags.csv", "--folds", 2, "--repeats", 2, "--epochs", 20)
     assert results == {"attention_mil": 1, "baseline: commonest class": 0.5}
 
 
