@@ -58,7 +58,8 @@ def _plan(sets: SetLayout) -> tuple[list[tuple[Tensor, list[int]]], Tensor]:
     """
     live = np.flatnonzero(sets.host_sizes)
     sizes, rows = sets.host_sizes[live], np.arange(sets.num_elements)  # Grouped by set.
-    rounds, owners = [], []
+    rounds: list[tuple[Tensor, list[int]]] = []
+    owners = []
     while not rounds or len(live):
         rank = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         size = np.repeat(sizes, sizes)
