@@ -3,6 +3,8 @@
 import argparse
 import os
 import re
+import sys
+import traceback
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -46,7 +48,7 @@ def write(page: Path, rows: dict[str, str]) -> None:
     page.write_text(f"{before}{START}\n\n{HEADER}\n{lines}\n\n{END}{after}")
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "clouds", type=Path, nargs="?", help="a folder of <class>/test/*.npy, 1,024 points each"
@@ -66,15 +68,23 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{args.clouds.name if args.clouds else 'Generated clouds'} on ", end="")
     print(f"{machine}, torch {torch.__version__}, {torch.get_num_threads()} threads: ", end="")
     print(f"{rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.0f} GB/s\n\n{HEADER}")
+    torch.backends.cudnn.allow_tf32 = False  # Or convolutions alone would round to three digits.
+    status = 0
     for module in args.modules:
         for name, make in import_module(f"benchmarks.{module}").CASES.items():
-            if re.search(args.only, name):
-                torch.manual_seed(0)
+            if not re.search(args.only, name):
+                continue
+            torch.manual_seed(0)
+            try:
                 line = row(name, measure(make(inputs), inputs.device, args.seconds), rates)
-                print(line, flush=True)
-                if args.write:
-                    write(args.write, {name: line})
+            except (AssertionError, RuntimeError):
+                traceback.print_exc()
+                line, status = f"| {name} | failed |", 1
+            print(line, flush=True)
+            if args.write:
+                write(args.write, {name: line})
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

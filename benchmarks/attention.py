@@ -77,6 +77,14 @@ class PaddedAttention(DenseBlock):
         return self.out(self.mix(*padded.chunk(3, dim=2), mask[:, None, None])[mask])
 
 
+class DenseAttention(DenseBlock):
+    """Bare self-attention on sets of one size."""
+
+    def forward(self, x: Tensor, count: int) -> Tensor:
+        parts = (part(x).unflatten(0, (count, -1)) for part in (self.query, self.key, self.value))
+        return self.out(self.mix(*parts).flatten(0, 1))
+
+
 class LoopedAttention(DenseBlock):
     """Bare self-attention that loops only for the attention itself."""
 
@@ -114,7 +122,9 @@ def self_attention(kind: str, step: Callable, inputs: Inputs) -> Case:
     layer = layers.SelfAttention(WIDTH, heads=HEADS, form="bare")
     peers = {"loop": calling(LoopedAttention(layer), inputs, x, sizes)}
     # Padding heavy-tailed sizes makes over 10 times the pairs, so it is left out there.
-    if kind in ("tiny", "equal"):
+    if kind == "equal":
+        peers["dense"] = calling(DenseAttention(layer), inputs, x, len(sizes))
+    elif kind == "tiny":
         peers["padded"] = calling(PaddedAttention(layer), inputs, x, batch)
     return step(inputs, calling(layer, inputs, x, batch), peers)
 
@@ -145,6 +155,12 @@ def share_weights(ours: layers.AttentionBlock, theirs: MultiheadAttentionBlock) 
 
 
 def padded(module: nn.Module, x: Tensor, batch: Tensor, inputs: Inputs) -> steps.Network:
+    sizes = batch.bincount()
+
+    def unpadded(module: nn.Module) -> Tensor:
+        out = module(x.unflatten(0, (len(sizes), -1)))
+        return out.flatten(0, 1) if isinstance(module, InducedSetAttentionBlock) else out.flatten(1)
+
     def call(module: nn.Module) -> Tensor:
         rows, mask = to_dense_batch(x, batch)
         if isinstance(module, MultiheadAttentionBlock):
@@ -152,7 +168,7 @@ def padded(module: nn.Module, x: Tensor, batch: Tensor, inputs: Inputs) -> steps
         out = module(rows, mask)
         return out[mask] if isinstance(module, InducedSetAttentionBlock) else out.flatten(1)
 
-    return module.to(inputs.device), call
+    return module.to(inputs.device), unpadded if sizes.min() == sizes.max() else call
 
 
 def cross_attention(kind: str, step: Callable, inputs: Inputs) -> Case:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import Case, Inputs, close, installed
+from benchmarks.peers import Searches
 from pyg_sets.data.layout import SetLayout
 from pyg_sets.ops import geometry
 
@@ -51,6 +52,8 @@ def fps(inputs: Inputs, kind: str | int, num_samples: int | None = None) -> Case
         peers["torch-cluster"] = lambda: cluster.fps(pos, batch, 0.5)
     if clouds is not None and not pos.is_cpu:
         peers["dense torch"] = lambda: dense_fps(clouds, count)
+        if installed("torch_fps"):
+            peers["torch-fps"] = lambda: Searches.sample(clouds, count)
     depths = (7, 9) if large else (3, 5) if sets.max_size >= 1024 else (1,)
     for depth in depths if clouds is not None else ():
         if quick := cpu_peer("torch_quickfps", pos):
@@ -107,7 +110,7 @@ def search(inputs: Inputs, kind: str | int, k: int, r: float | None = None) -> C
         return library.radius(pos, centres, r, batch, centre_batch, max_num_neighbors=k)
 
     peers: dict[str, Callable[[], Any]] = {}
-    if cluster := cpu_peer("torch_cluster", pos):
+    if cluster := installed("torch_cluster"):
         peers["torch-cluster"] = partial(call, cluster)
     if spatial := cpu_peer("scipy.spatial", pos):
         parts = [

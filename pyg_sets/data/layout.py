@@ -1,6 +1,7 @@
 """Which rows of a packed tensor belong to which set."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -82,7 +83,7 @@ class SetLayout:
         """The layout of a PyG ``Data`` (one set) or ``Batch`` whose elements are rows of ``x``."""
         batch, ptr = getattr(data, "batch", None), getattr(data, "ptr", None)
         known = getattr(data, "_layout", None)
-        if known is not None and known.ptr is ptr and known.batch is batch:
+        if known is not None and known.ptr is ptr and known.batch is batch and known._untouched():
             return SetLayout.of(x, known)
         if batch is None:
             return SetLayout.of(x, ptr=ptr)
@@ -123,6 +124,12 @@ class SetLayout:
         ptr, batch = torch.cat([ends.new_zeros(1), ends]), marks.cumsum(0)[:-1]
         return SetLayout(ptr, None, num_elements, 0, MAX_TRACED_SIZE, batch)
 
+    def _untouched(self) -> bool:
+        """Whether nothing has written to the tensors that a ``Batch`` shares with this layout."""
+        if torch.compiler.is_compiling():
+            return True
+        return all(t.is_inference() or t._version == 0 for t in (self.ptr, self.batch))
+
     @property
     def device(self) -> torch.device:
         return self.ptr.device
@@ -152,7 +159,10 @@ class SetLayout:
         if self._batch is None and self.equal_size and torch.compiler.is_exporting():
             self._batch = torch.arange(self.num_elements, device=self.device) // self.equal_size
         if self._batch is None:
-            self._batch = torch.repeat_interleave(self.sizes, output_size=self.num_elements)
+            # It is kept, and may serve a training step later.
+            compiling = torch.compiler.is_compiling()
+            with nullcontext() if compiling else torch.inference_mode(False):
+                self._batch = torch.repeat_interleave(self.sizes, output_size=self.num_elements)
         return self._batch
 
     def sort(self, x: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ def from_nested(
         )
 
     # From the outermost level in: how many of a level's entries each item owns.
-    counts, owned = [1] * len(items), []
+    counts = [1] * len(items)
+    owned: list[Any] = []
     for level in reversed(sizes):
         owned.insert(0, level.split(counts))
         counts = [int(part.sum()) for part in owned[0]]
@@ -92,4 +93,4 @@ def nested_layouts(set_sizes: Sequence[Tensor | SetLayout]) -> list[SetLayout]:
 
 @torch.compiler.disable
 def _read(sizes: Tensor) -> SetLayout:
-    return SetLayout.from_sizes(sizes, sizes.device)  # type: ignore[arg-type]
+    return SetLayout.from_sizes(sizes, sizes.device)

@@ -142,6 +142,11 @@ class Dense(nn.Module):
     def _own(self, x: Tensor, lookup: Lookup | None) -> tuple[Tensor, Tensor | None]:
         """The weight and bias that :meth:`project` has not already applied."""
         linear = self.linear
+        if linear._forward_pre_hooks and "weight" in vars(linear):
+            raise RuntimeError(
+                "a fused layer never calls its linear module, so a hook cannot make its weight: "
+                "use torch.nn.utils.parametrizations or torch.nn.utils.parametrize"
+            )
         if lookup is None:
             return linear.weight, linear.bias
         return linear.weight[:, -x.size(1) :], None

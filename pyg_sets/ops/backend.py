@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _portable = False
 
@@ -47,6 +48,11 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     """Whether autograd would record an operation on these tensors."""
+    # Kernels would drop a tangent in silence.
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    ):
+        raise RuntimeError("fused operations have no forward-mode derivative: use torch.autograd")
     recording = torch.is_grad_enabled() and not torch.compiler.is_exporting()
     return recording and any(t is not None and t.requires_grad for t in tensors)
 

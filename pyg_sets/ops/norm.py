@@ -87,7 +87,7 @@ def _statistics(z: AffineMap, mask: Tensor | None, eps: float) -> tuple[AffineMa
     if use_kernels(x) and mask is None:
         covariance = covariance.to(dtype)
         variance = ((weight @ covariance) * weight).sum(1)
-        known = (tensor.detach() for tensor in (x, centre, weight, covariance, variance))
+        known = x.detach(), centre, weight.detach(), covariance.detach(), variance.detach()
         variance = variance + _variance_error(*known, eps)
     else:
         wide = weight.to(covariance.dtype)
@@ -134,9 +134,9 @@ def _track(norm: BatchNorm1d, mean: Tensor, variance: Tensor, count: Tensor | in
     else:
         norm.num_batches_tracked += 1
         variance = variance * (count / (count - 1))
-    rate = norm.momentum
+    rate: Tensor | float | None = norm.momentum
     if rate is None:
-        rate = 1 / norm.num_batches_tracked.clamp(min=1).to(mean.dtype)  # type: ignore[assignment]
+        rate = 1 / norm.num_batches_tracked.clamp(min=1).to(mean.dtype)
     for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
         # Torch's own batch norm saves these for its backward pass, yet updates them unversioned.
         target = running if torch.compiler.is_compiling() else running.data

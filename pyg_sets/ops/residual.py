@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sets.ops.backend import needs_grad, use_kernels
+from pyg_sets.ops.backend import use_kernels
 from pyg_sets.ops.cpu import buffers
 
 # From this size torch's CPU allocator maps fresh pages, which costs several times the sum.
@@ -13,12 +13,12 @@ _LARGE = 1 << 20
 
 
 def add_residual(x: Tensor, update: Tensor) -> Tensor:
-    """``x + update``. The caller gives up ``update``, whose memory may be used again."""
+    """``x + update``."""
     if torch.compiler.is_compiling() or update.numel() < _LARGE or not use_kernels(x):
         return x + update
     if x.shape != update.shape or x.dtype != update.dtype:
         return x + update
-    return _Sum.apply(x, update) if needs_grad(x, update) else update.add_(x)
+    return _Sum.apply(x, update)
 
 
 class _Sum(torch.autograd.Function):

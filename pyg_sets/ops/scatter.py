@@ -45,10 +45,11 @@ def set_extreme(x: Tensor, sets: SetLayout, reduce: str) -> tuple[Tensor, Tensor
         values, slots = rows.max(1) if reduce == "max" else rows.min(1)
         return values, slots + sets.ptr[:-1].unsqueeze(1)
     # Scatters differ on ties and NaN, so rank the rows: a NaN, then the extreme, then the rest.
-    row = torch.arange(count, device=x.device).unsqueeze(1)
+    dtype = torch.int32 if 3 * count < 2**31 else torch.int64
+    row = torch.arange(count, dtype=dtype, device=x.device).unsqueeze(1)
     extreme = _reduce(x, sets, reduce).index_select(0, sets.batch)
     rank = torch.where(x != x, row, torch.where(x == extreme, row + count, row + 2 * count))
-    winners = _reduce(rank, sets, "min") % count
+    winners = _reduce(rank, sets, "min").long() % count
     empty = (sets.sizes == 0).unsqueeze(1)
     return x.gather(0, winners).masked_fill(empty, 0), winners.masked_fill(empty, -1)
 

@@ -60,6 +60,6 @@ def run(case, module, x, batch, size):
     torch.manual_seed(1)
     x = x.detach().requires_grad_()
     out = case.call(module, x, batch, size)
-    mix = torch.arange(out.numel(), device=out.device).view(out.shape).cos()
+    mix = torch.arange(out.numel(), device=out.device).double().view(out.shape).cos().to(out)
     inputs = [x, *module.parameters()]
     return [out, *torch.autograd.grad((out * mix).sum(), inputs, materialize_grads=True)]

@@ -40,7 +40,7 @@ def test_gradients(case, module, training):
     out, *gradients = run(case, module, x, batch, 4)
     assert out.dtype == torch.float64
     steps = [torch.randn_like(tensor) for tensor in tensors]
-    mix = torch.arange(out.numel()).view(out.shape).cos()
+    mix = torch.arange(out.numel()).double().view(out.shape).cos()
     values = []
     for move in (1e-8, -2e-8):
         with torch.no_grad():

@@ -54,7 +54,10 @@ def test_cuda_agrees_with_the_cpu(case, module, fused, monkeypatch):
     expected = run(case, module.double(), x, batch, len(SIZES))
     actual = run(case, module.cuda(), x.cuda(), batch.cuda(), len(SIZES))
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7, check_device=False)
-    module.float()
+    # The fused kernel takes no float64.
+    narrow = run(case, module.float(), x.float().cuda(), batch.cuda(), len(SIZES))
+    for ours, theirs in zip(narrow, expected, strict=True):
+        assert (ours.cpu() - theirs).norm() <= 0.05 * theirs.norm() + 1e-3
     assert_set_function(
         lambda *args: case.call(module, *args), CHANNELS, level=case.level, device="cuda"
     )
@@ -92,9 +95,10 @@ def test_cuda_steps_do_not_wait_and_repeat_exactly(case, module, monkeypatch):
 
 @needs_card
 @every_model
-def test_cuda_graphs_take_a_step_whole(case, module):
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+def test_cuda_graphs_take_a_step_whole(case, module, training):
     x, sets = random_sets((140, 140), CHANNELS, device="cuda")[0], SetLayout.equal(2, 140, "cuda")
-    parameters = list(module.cuda().parameters())
+    parameters = list(module.cuda().train(training).parameters())
 
     def step():
         out = case.call(module, x, sets, 2)
@@ -108,4 +112,7 @@ def test_cuda_graphs_take_a_step_whole(case, module):
         replayed = step()
     x.mul_(0.9)
     graph.replay()
-    torch.testing.assert_close(replayed, step(), rtol=1e-3, atol=1e-4)
+    if training:  # Dropout and sampling differ from step to step.
+        assert all(tensor.isfinite().all() for tensor in (replayed[0], *replayed[1]))
+    else:
+        torch.testing.assert_close(replayed, step(), rtol=1e-3, atol=1e-4)

@@ -67,3 +67,16 @@ def test_a_remembered_layout_is_dropped_when_rows_are():
     assert SetLayout.from_data(data, data.x) is SetLayout.from_data(data, data.x)
     data.x, data.batch = data.x[:1], data.batch[:1]
     assert SetLayout.from_data(data, data.x).sizes.tolist() == [1, 0]
+
+
+def test_a_batch_that_was_changed_in_place_is_read_again():
+    data = from_list([torch.zeros(2, 1), torch.zeros(2, 1)])
+    assert SetLayout.from_data(data, data.x) is data._layout
+    data.batch[1] = 1
+    assert SetLayout.from_data(data, data.x).host_sizes.tolist() == [1, 3]
+
+
+def test_a_layout_trains_after_its_first_use_in_inference_mode():
+    sets = SetLayout.from_sizes([2, 1])
+    with torch.inference_mode():
+        assert not sets.batch.is_inference()

@@ -12,6 +12,7 @@ from pyg_sets.nn import (
 )
 from pyg_sets.ops import Lookup, pool
 from pyg_sets.ops.pooling import REDUCTIONS
+from pyg_sets.ops.residual import add_residual
 from pyg_sets.testing import random_sets
 
 SIZES = (150, 0, 1, 30)
@@ -75,3 +76,31 @@ def test_too_many_pairs_are_refused_at_once():
     for layer, rows in (Relation(SharedMLP([2, 1])), 100_001), (SelfAttention(1), len(x)):
         with pytest.raises(ValueError, match=f"{rows**2:,} pairs, past the limit"):
             layer(x[:rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_residual_sum_leaves_its_terms(dtype):
+    x, update = torch.ones(2, 1024, 1024, dtype=dtype)
+    assert (add_residual(x, update) == 2).all() and (update == 1).all()
+
+
+def test_a_weight_that_a_hook_makes_is_refused_and_a_parametrised_one_trains():
+    hooked, parametrised, x = Dense(3, 4), Dense(3, 4), torch.randn(200, 3)
+    torch.nn.utils.spectral_norm(hooked.linear)
+    with pytest.raises(RuntimeError, match="parametrizations"):
+        hooked(x)
+    torch.nn.utils.parametrizations.spectral_norm(parametrised.linear)
+    parametrised(x).sum().backward()
+    assert all(p.grad.any() for p in parametrised.parameters())
+
+
+def test_forward_mode_derivatives_raise():
+    x = torch.randn(200, 3)
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(Dense(3, 4).requires_grad_(False), (x,), (x,))
+
+
+def test_a_fused_relu_shuts_minus_infinity_and_passes_nan():
+    layer, x = Dense(1, 1), torch.tensor([-torch.inf, torch.nan, torch.inf]).repeat(99)[:, None]
+    torch.nn.init.ones_(layer.linear.weight)
+    torch.testing.assert_close(layer(x), x.relu(), equal_nan=True)

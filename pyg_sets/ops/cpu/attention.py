@@ -386,7 +386,7 @@ def attention_gradients(
     bounds = k_ptr.numpy()
     spilled = [bounds[s : s + 2] if inside else (0, 0) for s, inside in cuts[:-1]]
     # A part without queries writes nothing.
-    sizes = np.diff(spilled)[:, 0] * (cuts[1:] != cuts[:-1]).any(1)
+    sizes = np.diff(np.array(spilled))[:, 0] * (cuts[1:] != cuts[:-1]).any(1)
     spills = len(k) + np.cumsum(sizes) - sizes
     shape = len(k) + int(sizes.sum()), *k.shape[1:]
     for_q = buffers.empty(q.shape, q.dtype)

@@ -47,7 +47,7 @@ def _give_back(block: np.ndarray) -> None:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Like ``torch.empty``, but faster to fill when large."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _LARGE_BYTES:
+    if size < _LARGE_BYTES or dtype == torch.bfloat16:  # NumPy has no such dtype.
         return torch.empty(shape, dtype=dtype, device="cpu")
     block = _take(size + _CACHE_LINE)
     start = -block.ctypes.data % _CACHE_LINE

@@ -4,7 +4,7 @@ import os
 import threading
 import zlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -30,6 +30,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
+@cache
+def _sources_checksum() -> int:
+    """Numba's cache watches a kernel's own file, but not those of its helpers."""
+    return zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+
+
 class Kernel:
     """One source with ``prange`` loops, compiled lazily as a parallel kernel and a serial twin.
 
@@ -45,9 +51,8 @@ class Kernel:
         source: Any = self._source
         twin = FunctionType(source.__code__, source.__globals__, closure=source.__closure__)
         # Numba's cache key ignores `parallel=`, so each twin needs a name of its own.
-        # It also ignores helpers in other files, of which kernels may use only `simd`.
-        simd = zlib.crc32(Path(__file__).with_name("simd.py").read_bytes())
-        twin.__qualname__ = f"{source.__qualname__}_{'parallel' if parallel else 'serial'}_{simd:x}"
+        kind = "parallel" if parallel else "serial"
+        twin.__qualname__ = f"{source.__qualname__}_{kind}_{_sources_checksum():x}"
         # Only explicit `prange` loops go parallel, not each array expression.
         loops = dict.fromkeys(("comprehension", "reduction", "setitem", "numpy", "fusion"), False)
         options = {

@@ -185,7 +185,7 @@ def _order_sets(
                         if i - start > 1:
                             runs[top], runs[top + 1], runs[top + 2] = start, i, column + 1
                             top += 3
-                        start = i
+                        start = np.int64(i)
 
         bits: Any = np.int64(0)
         while 1 << bits < size:

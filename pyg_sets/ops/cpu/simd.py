@@ -109,7 +109,9 @@ def load(_: Any, array: Any, offset: Any) -> Any:
     vector = Vector(array.dtype)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, array, *args, vector.count), align=1)
+        return builder.load(
+            _address(context, builder, array, args[0], args[1], vector.count), align=1
+        )
 
     return vector(array, types.int64), emit
 
@@ -162,7 +164,9 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Ask for a vector of ``array`` ahead of its use. The offset may lie past the end."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        start = builder.bitcast(_address(context, builder, array, *args, 1), cgutils.voidptr_t)
+        start = builder.bitcast(
+            _address(context, builder, array, args[0], args[1], 1), cgutils.voidptr_t
+        )
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         for line in range(0, VECTOR_BYTES, 64):

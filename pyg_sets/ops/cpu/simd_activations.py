@@ -40,7 +40,8 @@ def tanh(x: Any, like: Any) -> Any:
 def activated(x: Any, slope: float, like: Any) -> Any:
     if slope == TANH:
         return tanh(x, like)
-    return where_positive(x, x, x * full(like, slope))
+    zero = full(like, 0)
+    return where_positive(zero - x, zero if slope == 0 else x * full(like, slope), x)
 
 
 @_inline

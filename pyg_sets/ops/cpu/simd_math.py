@@ -20,7 +20,8 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     """Write a whole vector to ``array``."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, array, *args[:2], vector.count), align=1)
+        address = _address(context, builder, array, args[0], args[1], vector.count)
+        builder.store(args[2], address, align=1)
 
     return types.void(array, types.int64, vector), emit
 
@@ -63,7 +64,7 @@ def fma_half(_: Any, array: Any, offset: Any, b: Any, c: Any) -> Any:
     """``array[offset] * b + c`` in the first half of the lanes; the rest are 0."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        entry = builder.load(_address(context, builder, array, *args[:2], 1), align=1)
+        entry = builder.load(_address(context, builder, array, args[0], args[1], 1), align=1)
         factor = _splat(builder, builder.extract_element(entry, _I32(0)), b.count // 2)
         operands = [factor, *(_halves(builder, x)[0] for x in args[2:])]
         half = _call(builder, "llvm.fmuladd.{}", factor.type, factor.type, operands)
