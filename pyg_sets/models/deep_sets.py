@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -42,7 +43,7 @@ class DeepSets(SetModel):
         self.build_head(width, width, head_channels, act=act, dropout=dropout)
 
     def encode(self, x: Tensor, sets: SetLayout, condition: Tensor | None) -> Encoding:
-        *hidden, last = self.layers
+        *hidden, last = cast(list[SubtractContext], list(self.layers))
         for layer in hidden:
             x = layer(x, sets)
         if self.level == "set":
@@ -51,4 +52,4 @@ class DeepSets(SetModel):
         return Encoding(self.dropout(ops.pool(x, sets, self.reduce)), x)
 
     def input_sites(self) -> list[InputSite]:
-        return [InputSite(self.layers[0].linear)]
+        return [InputSite(cast(SubtractContext, self.layers[0]).linear)]

@@ -195,7 +195,7 @@ class SetAbstraction(MessagePassing):
                 mlp = mlp.folded()
         x, table = points.x, None
         if x is not None and x.size(1) > _WIDEST_GATHER:
-            x, table = None, mlp[0].project(x, centres.size(1))
+            table, x = mlp[0].project(x, centres.size(1)), None
         outs = []
         for pos, index, count in tiles:
             source, offset, sets, mask = grouping.edges(points.pos, pos, Neighbours(index, count))

@@ -70,7 +70,7 @@ class _NeighbourMax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         refuse_second_derivative("a maximum over neighbours")
-        return segment.add_to_winners(grad, *ctx.saved_tensors, ctx.rows), None
+        return segment.add_to_winners(grad, ctx.saved_tensors[0], ctx.rows), None
 
 
 def centres_per_tile(pos: Tensor, entries_per_centre: int) -> int:

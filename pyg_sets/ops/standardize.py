@@ -67,5 +67,6 @@ class _Standardize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         refuse_second_derivative("a fused standardisation")
         x, affine, ptr, stats = ctx.saved_tensors
-        for_x, for_affine = kernels.standardize_gradients(x, affine, ptr, *ctx.options, stats, grad)
+        joint, slope = ctx.options
+        for_x, for_affine = kernels.standardize_gradients(x, affine, ptr, joint, slope, stats, grad)
         return for_x, for_affine, None, None, None, None

@@ -1,9 +1,9 @@
 """Losses that leave out masked classes and missing labels, without waiting for the device."""
 
-import torch
 from torch import Tensor
 from torch_geometric.data import Batch
 
+from pyg_sets.grow import masked_loss
 from pyg_sets.models import SetModel
 
 
@@ -41,13 +41,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Ten
     >>> cross_entropy(logits, torch.tensor([0, -1]), smoothing=0.2).exp().item()
     2.0
     """
-    log_p = _widen(logits).log_softmax(1)
-    losses = -log_p.gather(1, labels.clamp(min=0).unsqueeze(1)).squeeze(1)
-    if smoothing:
-        masked = logits == -torch.inf
-        spread = -log_p.masked_fill(masked, 0).sum(1) / (~masked).sum(1)
-        losses = (1 - smoothing) * losses + smoothing * spread
-    return _mean(losses, labels >= 0)
+    return masked_loss(logits, labels, label_smoothing=smoothing)
 
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -56,15 +50,4 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     >>> squared_error(torch.zeros(2, 1), torch.tensor([3.0, torch.nan])).item()
     9.0
     """
-    outputs = _widen(outputs)
-    targets = targets.reshape(outputs.shape).to(outputs.dtype)
-    known = ~targets.isnan()
-    return _mean((outputs - torch.where(known, targets, 0)).square(), known)
-
-
-def _widen(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def _mean(values: Tensor, counted: Tensor) -> Tensor:
-    return torch.where(counted, values, 0).sum() / counted.sum().clamp(min=1)
+    return masked_loss(outputs, targets.reshape(outputs.shape), "regression")
