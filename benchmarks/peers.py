@@ -98,22 +98,27 @@ class DensePointNet(nn.Module):
         return self.head(self.wide.max(self.local(pos.mT if self.wide.conv else pos)))
 
 
+@torch.library.custom_op("benchmarks::sample", mutates_args=())
+def _sample(pos: Tensor, count: int) -> Tensor:
+    """``[clouds, count]`` places in each cloud. As an operator, it leaves a peer one graph."""
+    if pos.is_cuda and (library := installed("torch_fps")):
+        valid = pos.new_ones(pos.shape[:2], dtype=torch.bool)
+        return library.farthest_point_sampling(pos, valid, count, random_start=False)
+    if pos.is_cpu and (library := installed("torch_quickfps")):
+        return library.sample_idx(pos, count, start_idx=0)
+    return OurSearches.sample(pos, count)
+
+
+_sample.register_fake(lambda pos, count: pos.new_empty(pos.size(0), count, dtype=torch.long))
+
+
 class Searches:
     """The peers' own searches: the fastest sampler on PyPI, and a ball query by distance matrix.
 
     Where a peer's search is not installed, it gets ours.
     """
 
-    @staticmethod
-    @torch.compiler.disable
-    def sample(pos: Tensor, count: int) -> Tensor:
-        """``[clouds, count]`` places within each cloud."""
-        if pos.is_cuda and (library := installed("torch_fps")):
-            valid = pos.new_ones(pos.shape[:2], dtype=torch.bool)
-            return library.farthest_point_sampling(pos, valid, count, random_start=False)
-        if pos.is_cpu and (library := installed("torch_quickfps")):
-            return library.sample_idx(pos, count, start_idx=0)
-        return OurSearches.sample(pos, count)
+    sample = staticmethod(_sample)
 
     @staticmethod
     def balls(pos: Tensor, centres: Tensor, r: float, k: int) -> Tensor:

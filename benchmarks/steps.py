@@ -16,7 +16,8 @@ def _with_compiled(peers: dict[str, Network], inputs: Inputs) -> dict[str, Netwo
     """Add each dense peer under ``torch.compile``, if asked."""
     torch.compiler.reset()
     dense = {name: peer for name, peer in peers.items() if inputs.compiled and "dense" in name}
-    return peers | {f"{name} compiled": (torch.compile(m), f) for name, (m, f) in dense.items()}  # type: ignore[misc]
+    whole = torch.compile(dynamic=False, fullgraph=True)
+    return peers | {f"{name} compiled": (whole(m), f) for name, (m, f) in dense.items()}
 
 
 def _infer(module: nn.Module, call: Callable[[nn.Module], Tensor]) -> Callable[[], Tensor]:

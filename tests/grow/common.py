@@ -3,6 +3,7 @@ from torch import nn
 from torch_geometric.data import Data
 
 import pyg_sets
+from pyg_sets.data import SetLayout
 from pyg_sets.testing import random_sets
 
 SIZES = (150, 0, 1, 37)
@@ -25,7 +26,18 @@ def small_model(name, inputs=5, outputs=4, **options):
         if key == "width" or (key.endswith("_channels") and isinstance(value, list))
     }
     widths |= {"head_channels": [12]} if "head_channels" in known else {}
-    return trained(pyg_sets.create_model(name, inputs, outputs, **widths | options))
+    model = trained(pyg_sets.create_model(name, inputs, outputs, **widths | options))
+    # With statistics that do not suit its inputs, a narrow layer may be shut for all of them.
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm1d)]
+    for norm in norms:
+        norm.momentum = 0.9
+    x, batch = random_sets((60, 9, 2, 30, 5), inputs, seed=9, dtype=torch.float64)
+    condition = randn(5, model.condition_channels) if model.condition_channels else None
+    with torch.no_grad():
+        model.train().compute(x, SetLayout.of(x, batch), condition)
+    for norm in norms:
+        norm.momentum = 0.1
+    return model.eval()
 
 
 def trained(module):

@@ -108,7 +108,7 @@ def test_widens_the_body_by_option(name, hidden):
     new = extend(old, hidden=hidden)
     assert_equal(new(data), old(data))
     assert all(new.options[key] != old.options[key] for key in hidden)
-    assert_new_blocks_learn(new, lambda: loss_of(new, data))
+    assert_new_blocks_learn(new.train(), lambda: loss_of(new, data))
 
 
 def test_exact_mode_masks_until_switched_on(tmp_path):
