@@ -1,9 +1,14 @@
 """Set-up shared by the tests and the docstring examples."""
 
+import os
 import signal
 
 import pytest
 import torch
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers have a core each, and so do their children.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True, scope="session")
