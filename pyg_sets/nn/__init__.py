@@ -1,4 +1,4 @@
-"""Layers on packed sets: plain modules, PyG ``Aggregation``s and ``MessagePassing``s."""
+"""Layers on packed sets: plain modules, and PyG's ``Aggregation`` and ``MessagePassing``."""
 
 from pyg_sets.nn.abstraction import MultiScaleSetAbstraction, Points, SetAbstraction
 from pyg_sets.nn.aggr.attention import AttentionPool
