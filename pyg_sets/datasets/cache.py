@@ -44,6 +44,9 @@ class Store:
     def __len__(self) -> int:
         return len(self.ptr) - 1
 
+    def sizes(self, ids: np.ndarray) -> np.ndarray:
+        return self.ptr[ids + 1] - self.ptr[ids]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.folder,)  # A worker process maps the files again.
 

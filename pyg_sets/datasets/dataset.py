@@ -12,8 +12,15 @@ from torch_geometric.data import Batch, Data, Dataset
 
 from pyg_sets.data import SetLayout, make_batch
 from pyg_sets.datasets.cache import Store
-from pyg_sets.datasets.encoding import CHUNK_VALUES, Encoder
-from pyg_sets.datasets.fingerprints import fingerprints, packed, unpacked
+from pyg_sets.datasets.encoding import Encoder, chunks
+from pyg_sets.datasets.fingerprints import (
+    FINGERPRINT,
+    SKETCH,
+    fingerprints,
+    packed,
+    sketches,
+    unpacked,
+)
 from pyg_sets.datasets.schema import Schema
 
 Indices = Sequence[int] | np.ndarray | Tensor
@@ -56,8 +63,7 @@ class SetDataset(Dataset):
     @property
     def sizes(self) -> np.ndarray:
         """The number of elements in each item."""
-        ids = self._selected()
-        return self._store.ptr[ids + 1] - self._store.ptr[ids]
+        return self._store.sizes(self._selected())
 
     @property
     def labels(self) -> Tensor | None:
@@ -109,20 +115,30 @@ class SetDataset(Dataset):
 
     def fingerprints(self) -> np.ndarray:
         """A hash of each item's inputs, without ``transform``, that ignores their order."""
-        ends = self.sizes.cumsum() * self.schema.in_channels // CHUNK_VALUES
-        parts = map(self._gather, np.split(self._selected(), np.flatnonzero(np.diff(ends)) + 1))
-        return np.concatenate([fingerprints(sets.host_ptr[:-1], found) for sets, found in parts])
+        return self._each(fingerprints)
+
+    def sketches(self) -> np.ndarray:
+        """As :meth:`fingerprints`, but a few numbers that rounding the inputs barely moves."""
+        return self._each(sketches)
 
     def trained_schema(self, earlier: Schema | None = None) -> Schema:
         """The schema of a model that is trained on these sets, after those of ``earlier``."""
-        known = (unpacked(schema.split.trained) for schema in (self.schema, earlier) if schema)
-        split = replace(self.schema.split, trained=packed(self.fingerprints(), *known))
+        rules = [schema.split for schema in (self.schema, earlier) if schema]
+        split = replace(
+            self.schema.split,
+            trained=packed(self.fingerprints(), *(unpacked(r.trained, FINGERPRINT) for r in rules)),
+            sketches=packed(self.sketches(), *(unpacked(r.sketches, SKETCH) for r in rules)),
+        )
         return replace(self.schema, split=split)
 
     def index_select(self, idx: Any) -> "SetDataset":
         subset = super().index_select(idx)
         subset._ids, subset._indices = subset._selected(), None
         return subset
+
+    def _each(self, summarise: Callable[[np.ndarray, dict[str, Tensor]], np.ndarray]) -> np.ndarray:
+        parts = map(self._gather, chunks(self._selected(), self.sizes, self.schema.in_channels))
+        return np.concatenate([summarise(sets.host_ptr[:-1], found) for sets, found in parts])
 
     def _selected(self) -> np.ndarray:
         return self._ids if self._indices is None else self._ids[list(self._indices)]
@@ -131,7 +147,7 @@ class SetDataset(Dataset):
         if self._resident is not None:
             return self._resident.gather(ids)
         arrays = self._encoder.elements(ids) | self._encoder.sets(ids)
-        sets = SetLayout.from_sizes(self._store.ptr[ids + 1] - self._store.ptr[ids])
+        sets = SetLayout.from_sizes(self._store.sizes(ids))
         return sets, {key: torch.from_numpy(values) for key, values in arrays.items()}
 
 
@@ -140,7 +156,7 @@ class _Resident:
 
     def __init__(self, encoder: Encoder, ids: np.ndarray, device: torch.device) -> None:
         self.ids, self.device = ids, device
-        self.sizes = np.diff(encoder.store.ptr)[ids]
+        self.sizes = encoder.store.sizes(ids)
         self.starts = self.sizes.cumsum() - self.sizes
         self.sets = {k: torch.from_numpy(v).to(device) for k, v in encoder.sets(ids).items()}
         self.elements: dict[str, Tensor] = {}

@@ -13,9 +13,9 @@ from pyg_sets.datasets.schema import Schema
 CHUNK_VALUES = 2**20
 
 
-def chunks(store: Store, ids: np.ndarray, width: int) -> Iterator[np.ndarray]:
+def chunks(ids: np.ndarray, sizes: np.ndarray, width: int) -> Iterator[np.ndarray]:
     """``ids`` in runs of sets whose rows of ``width`` values take a few megabytes."""
-    ends = np.diff(store.ptr)[ids].cumsum() * max(width, 1) // CHUNK_VALUES
+    ends = sizes.cumsum() * max(width, 1) // CHUNK_VALUES
     return iter(np.split(ids, np.flatnonzero(np.diff(ends)) + 1) if len(ids) else ())
 
 
@@ -92,7 +92,8 @@ class Encoder:
         return np.array(ids, np.int64)
 
     def chunks(self, ids: np.ndarray) -> Iterator[np.ndarray]:
-        return chunks(self.store, ids, self.schema.in_channels + len(self.store.meta["columns"]))
+        width = self.schema.in_channels + len(self.store.meta["columns"])
+        return chunks(ids, self.store.sizes(ids), width)
 
     def sets(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         """The attributes with one row per set."""
@@ -123,7 +124,7 @@ class Encoder:
         schema, store = self.schema, self.store
         pos = rows_of(store, "pos", ids)[:, : schema.pos_channels]
         if schema.normalize != "set":
-            frame = np.repeat(store.arrays["frame"][ids], store.ptr[ids + 1] - store.ptr[ids], 0)
+            frame = np.repeat(store.arrays["frame"][ids], store.sizes(ids), 0)
             pos = pos * (frame[:, :1] / schema.pos_scale)
             if schema.normalize == "none":
                 pos += frame[:, 1 : 1 + schema.pos_channels]

@@ -186,7 +186,7 @@ def _statistics(
     count, total, squares = np.zeros((3, width))
     low, high = np.full((2, width), np.nan)
     seen: dict[int, set[float]] = {place: set() for place in text}
-    for part in chunks(store, ids, width):
+    for part in chunks(ids, store.sizes(ids), width):
         rows = rows_of(store, "x", part)
         count += (~np.isnan(rows)).sum(0)
         total += np.nansum(rows, 0)
@@ -194,7 +194,7 @@ def _statistics(
         for place, codes in seen.items():
             codes.update(np.unique(rows[~np.isnan(rows[:, place]), place]).tolist())
     mean = total / count.clip(min=1)
-    for part in chunks(store, ids, width):
+    for part in chunks(ids, store.sizes(ids), width):
         squares += np.nansum(np.square(rows_of(store, "x", part) - mean), 0)
     return mean, np.where(low < high, np.sqrt(squares / count.clip(min=1)), 0), seen
 

@@ -90,7 +90,7 @@ def _extents(parts: list[SetDataset]) -> dict[str, dict[str, float]]:
     store, schema, widths = parts[0]._store, parts[0].schema, []
     for part in parts:
         for ids in part._encoder.chunks(part._ids):
-            pos, sizes = rows_of(store, "pos", ids), store.ptr[ids + 1] - store.ptr[ids]
+            pos, sizes = rows_of(store, "pos", ids), store.sizes(ids)
             starts = sizes.cumsum() - sizes
             unit = np.maximum.reduceat(pos, starts) - np.minimum.reduceat(pos, starts)
             widths.append(unit * store.arrays["frame"][ids, :1])

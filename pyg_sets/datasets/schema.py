@@ -60,7 +60,8 @@ class SplitRule:
 
     A set's draw is a hash of ``seed`` and its name, so it stays on its side when other sets come
     and go. ``witnesses`` are hashes of a few sets, by which the same data is recognised later.
-    ``trained`` has a fingerprint of each set that a model was trained on; training fills it in.
+    ``trained`` and ``sketches`` tell the sets that a model was trained on, exactly and when they
+    have been rounded; training fills them in.
     """
 
     seed: int = 0
@@ -69,6 +70,7 @@ class SplitRule:
     cuts: tuple[Cut, ...] = ()
     witnesses: tuple[str, ...] = ()
     trained: str = field(default="", repr=False, compare=False)
+    sketches: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True)

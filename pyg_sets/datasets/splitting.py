@@ -7,7 +7,7 @@ import numpy as np
 
 from pyg_sets.datasets.dataset import SetDataset
 from pyg_sets.datasets.encoding import Encoder
-from pyg_sets.datasets.fingerprints import unpacked
+from pyg_sets.datasets.fingerprints import FINGERPRINT, SKETCH, near_copies, unpacked
 from pyg_sets.datasets.names import fold, match_values
 from pyg_sets.datasets.schema import Cut, SplitRule
 
@@ -121,7 +121,9 @@ def _witnesses(named: list[tuple[str, int]], encoder: Encoder) -> set[str]:
 def _trained_on(ids: np.ndarray, rule: SplitRule, encoder: Encoder) -> np.ndarray:
     if not (rule.trained and len(ids)):
         return np.zeros(len(ids), bool)
-    return np.isin(SetDataset(encoder, ids).fingerprints(), unpacked(rule.trained))
+    sets = SetDataset(encoder, ids)
+    exact = np.isin(sets.fingerprints(), unpacked(rule.trained, FINGERPRINT))
+    return exact | near_copies(sets.sketches(), unpacked(rule.sketches, SKETCH))
 
 
 def _cut(stratum: str, draws: np.ndarray, test: float, val: float) -> Cut:

@@ -122,3 +122,31 @@ def test_fingerprints_are_the_same_in_every_release():
     }
     found = open_data(rows, set_column="bag", test_fraction=0).train.fingerprints().tolist()
     assert found == [81134687524705, 81134687524705, 61160778695446]
+
+
+def bags(x):
+    """A table of ``[sets, rows, columns]``."""
+    columns = {f"c{i}": column.ravel() for i, column in enumerate(np.moveaxis(x, 2, 0))}
+    return {"bag": np.arange(len(x)).repeat(x.shape[1]), "label": "a", **columns}
+
+
+def test_sketches_are_the_same_in_every_release():
+    x = np.arange(96.0).reshape(2, 16, 3) ** 2 % 11
+    (size, waves), _ = open_data(bags(x), set_column="bag", test_fraction=0).train.sketches()
+    assert size == 16 and waves[:4].tolist() == pytest.approx([26563, 2294, -5243, 13891], abs=1)
+
+
+@pytest.mark.filterwarnings("ignore::pyg_sets.datasets.DataWarning")
+@pytest.mark.parametrize(
+    ("shape", "variety", "known"), [((20, 4), 1, True), ((50, 3), 0.01, True), ((1, 1), 1, False)]
+)
+def test_rounded_copies_are_known_and_no_new_set_is_taken_for_one(shape, variety, known):
+    """Sets that differ little from one template, and sets of one number, lie close by nature."""
+    random = np.random.default_rng(0)
+    old, new = random.normal(size=shape) + variety * random.normal(size=(2, 200, *shape))
+    schema = open_data(bags(old), set_column="bag", test_fraction=0).train.trained_schema()
+    fresh = open_data(bags(new), schema=schema, set_column="bag")
+    assert len(fresh.test) >= (200 if known else 180)  # Single numbers may share a fingerprint.
+    if known:
+        rounded = (old[::-1] / variety).round(2) * variety
+        assert open_data(bags(rounded), schema=schema).test is None

@@ -110,13 +110,14 @@ def test_data_prepared_in_another_way_is_refused(folder):
 
 
 @pytest.mark.filterwarnings("error::pyg_sets.datasets.DataWarning")
-@pytest.mark.parametrize("split", [True, False], ids=["split", "unsplit"])
-def test_copies_of_training_files_are_not_scored_as_new(split, folder, tmp_path):
+@pytest.mark.parametrize(("split", "decimals"), [(True, 9), (False, 9), (False, 1)])
+def test_copies_of_training_files_are_not_scored_as_new(split, decimals, folder, tmp_path):
     def copies(name, paths, inner=""):
         for i, path in enumerate(map(Path, paths)):
             label = next(part for part in path.parts if part in AXES)
             (tmp_path / name / label / inner).mkdir(parents=True, exist_ok=True)
-            np.save(tmp_path / name / label / inner / f"{name}{i}.npy", np.loadtxt(path)[::-1])
+            points = np.loadtxt(path)[::-1].round(decimals)
+            np.save(tmp_path / name / label / inner / f"{name}{i}.npy", points)
         return tmp_path / name
 
     if not split:
