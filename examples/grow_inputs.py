@@ -35,7 +35,7 @@ def main(argv=None):
 
     grown = pyg_sets.extend(old, inputs=1)
     scores["straight after growth"] = evaluate(grown, full_test)
-    fit(grown, full, optimizer=carry_optimizer(optimizer, old, grown), **recipe)
+    fit(grown, full, optimizer=carry_optimizer(optimizer, grown, old), **recipe)
     scores["trained on with the height"] = evaluate(grown, full_test)
 
     control, optimizer = copy.deepcopy((old, optimizer))

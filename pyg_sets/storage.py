@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pyg_sets import __version__
+from pyg_sets.architecture import check_same_layers, unwrapped
 from pyg_sets.models import SetModel, create_model
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ def save(model: SetModel, path: str | os.PathLike[str]) -> None:
 
     A model that :func:`load` could not rebuild is refused.
     """
-    model = getattr(model, "_orig_mod", model)  # What `torch.compile` wrapped.
+    model = unwrapped(model)  # type: ignore[assignment]
     if not isinstance(model, SetModel):
         raise TypeError(
             f"expected a model from pyg_sets.create_model, got {type(model).__name__}: "
@@ -49,7 +50,7 @@ def save(model: SetModel, path: str | os.PathLike[str]) -> None:
     except TypeError as error:
         raise TypeError(f"a model's config and metadata must be plain JSON: {error}") from None
     try:
-        _check_fit(header["config"], weights)
+        check_same_layers(model, _check_fit(header["config"], weights))
     except ValueError as error:
         raise ValueError(f"this model could not be loaded again: {error}") from None
     header["checksum"] = _checksum(header, weights)
@@ -132,13 +133,14 @@ def _checksum(header: Mapping[str, Any], weights: Mapping[str, Tensor]) -> int:
     return total
 
 
-def _check_fit(config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
-    """Compare shapes on the meta device, where a config that claims a huge model costs nothing."""
+def _check_fit(config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> SetModel:
+    """The model on the meta device, where a config that claims a huge one costs nothing."""
     try:
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            expected = create_model(**config).state_dict()
+            rebuilt = create_model(**config)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"its configuration builds no model ({error})") from None
+    expected = rebuilt.state_dict()
     for name in sorted({*expected, *weights}):
         wanted, found = (
             list(tensors[name].shape) if name in tensors else "none"
@@ -146,3 +148,4 @@ def _check_fit(config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None
         )
         if wanted != found:
             raise ValueError(f"{name} has shape {found}, but its configuration gives {wanted}")
+    return rebuilt

@@ -138,6 +138,32 @@ def test_what_could_not_be_loaded_is_not_saved(path):
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("layer", "name", "value"),
+    [
+        ("head.layers.0", "act", torch.nn.GELU()),
+        ("head.layers.0", "act", None),
+        ("head.layers.2", "act", torch.nn.Tanh()),
+        ("head.layers.0.norm", "eps", 0.1),
+        ("levels.0.scales.0", "r", 0.3),
+    ],
+)
+def test_a_change_by_hand_is_never_lost_in_silence(layer, name, value, path):
+    """None of these changes the shape of a weight."""
+    model = pyg_sets.create_model("pointnet2_ssg", 3, 4)
+    setattr(model.get_submodule(layer), name, value)
+    for rebuild in (lambda: pyg_sets.save(model, path), lambda: pyg_sets.extend(model, outputs=1)):
+        with pytest.raises(ValueError, match=f"{layer}.{name} is .* subclass"):
+            rebuild()
+
+
+def test_changes_that_only_training_sees_are_saved(path):
+    model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(small_model())
+    model.head[0].dropout, model.head[0].norm.momentum = 0.9, 0.5
+    pyg_sets.save(model, path)
+    assert_same_weights(pyg_sets.load(path), model)
+
+
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(path):
     before = path.read_bytes()
     with pytest.raises(OSError, match="full"), storage.atomic_write(path) as temporary:

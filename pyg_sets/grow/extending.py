@@ -7,8 +7,9 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
+from pyg_sets.architecture import unwrapped
 from pyg_sets.grow.models import grow_model
-from pyg_sets.grow.record import attach, unwrapped
+from pyg_sets.grow.record import attach
 from pyg_sets.grow.request import Hidden, Request
 from pyg_sets.grow.side import SideNetworks
 from pyg_sets.grow.stacks import Names, grow_stacks

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from pyg_sets.architecture import check_same_layers
 from pyg_sets.grow.layers import Editor
 from pyg_sets.grow.masking import masked_classes, set_masked
-from pyg_sets.grow.record import Growth
+from pyg_sets.grow.record import Growth, task_of
 from pyg_sets.grow.request import Hidden, Request, Units, check_count, per_layer
 from pyg_sets.grow.stacks import Stack
 from pyg_sets.models import SetModel
@@ -19,9 +20,8 @@ from pyg_sets.nn import SharedMLP
 def grow_model(model: SetModel, request: Request, hidden: Hidden) -> tuple[SetModel, Growth]:
     """The model built anew at the larger size, with the tensors of ``model``, which is used up."""
     editor, masked = Editor(model), masked_classes(model)
-    task = model.metadata.get("schema", model.metadata).get("task")
     earlier = model.metadata.get("growth", {}).get("kind", "softmax")
-    kind = request.kind or ("regression" if task == "regression" else earlier)
+    kind = request.kind or ("regression" if task_of(model) == "regression" else earlier)
     places = request.places(model.in_channels, first=model.pos_channels)
     grown = _build(model, request, hidden)
 
@@ -56,6 +56,12 @@ def _build(model: SetModel, request: Request, hidden: Hidden) -> SetModel:
             f"{type(model).__name__} cannot be built at another size: its constructor needs the "
             "arguments in_channels and out_channels"
         )
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        rebuilt = type(model)(**copy.deepcopy(options))
+    try:
+        check_same_layers(model, rebuilt)
+    except ValueError as error:
+        raise ValueError(f"cannot grow exactly: {error}") from None
     options["in_channels"] += request.inputs
     options["out_channels"] += request.outputs
     for name, units in (

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pyg_sets.grow.record import new_blocks, records, spread, unwrapped
+from pyg_sets.architecture import unwrapped
+from pyg_sets.grow.record import new_blocks, records, spread
 from pyg_sets.ops.library import at_least_float32
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -19,8 +20,8 @@ _FIRST_MOMENTS = ("momentum_buffer", "exp_avg", "grad_avg")
 _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "sum")
 
 
-def carry_optimizer(optimizer: AnyOptimizer, old: nn.Module, grown: nn.Module) -> AnyOptimizer:
-    """An optimiser for ``grown``, with the groups, settings and state of the one for ``old``.
+def carry_optimizer(optimizer: AnyOptimizer, model: nn.Module, old: nn.Module) -> AnyOptimizer:
+    """An optimiser for ``model``, with the groups, settings and state of the one for ``old``.
 
     Old entries keep their state. New first moments start at 0, and new second moments at the mean
     of their tensor's old ones. A gained bias joins its weight's group, and side networks the first.
@@ -32,10 +33,10 @@ def carry_optimizer(optimizer: AnyOptimizer, old: nn.Module, grown: nn.Module) -
     >>> old(torch.ones(2)).sum().backward()
     >>> optimizer.step()
     >>> new = extend(old, outputs=1)
-    >>> carry_optimizer(optimizer, old, new).state[new.bias]["exp_avg"]
+    >>> carry_optimizer(optimizer, new, old).state[new.bias]["exp_avg"]
     tensor([0.1000, 0.1000, 0.1000, 0.0000])
     """
-    old, grown = unwrapped(old), unwrapped(grown)
+    old, grown = unwrapped(old), unwrapped(model)
     blocks, sources = new_blocks(grown), _sources(old, grown)
     parameters = dict(grown.named_parameters())
     heirs = {id(source): name for name, source in sources.items()}
@@ -89,7 +90,7 @@ def _sources(old: nn.Module, grown: nn.Module) -> dict[str, nn.Parameter]:
             left[earlier] = source
     if left:
         raise ValueError(
-            f"grown did not come from old in one call of extend: {next(iter(left))!r} does not "
+            f"model did not come from old in one call of extend: {next(iter(left))!r} does not "
             "fit. Carry the optimiser over after each call"
         )
     return found

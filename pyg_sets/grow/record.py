@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 import torch
 from torch import Tensor, nn
 
+from pyg_sets.architecture import unwrapped
 from pyg_sets.models import SetModel
 
 _ATTRIBUTE = "_pyg_sets_growth"
@@ -70,9 +71,9 @@ def attach(model: nn.Module, growth: Growth) -> None:
         setattr(model, _ATTRIBUTE, asdict(growth))
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """What ``torch.compile`` wrapped, or ``model``."""
-    return getattr(model, "_orig_mod", model)
+def task_of(model: SetModel) -> str:
+    """The task that training recorded; a model that it never saw counts as a classifier."""
+    return model.metadata.get("schema", model.metadata).get("task", "classification")
 
 
 def is_new(tensor: Tensor, places: Sequence[Sequence[int]]) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data
 
 from pyg_sets.datasets import DataWarning, Schema, SetDataset, open_inputs
+from pyg_sets.grow.record import task_of
 from pyg_sets.models import SetModel
 from pyg_sets.training.batches import fetch, item_names, layout_of, move
 
@@ -139,11 +140,6 @@ def required_schema(model: SetModel) -> Schema:
 def report_skipped(skipped: Iterable[tuple[str, str]]) -> None:
     for name, cause in skipped:
         warnings.warn(f"skipped {name}: {cause}", DataWarning, stacklevel=3)
-
-
-def task_of(model: SetModel) -> str:
-    """The task that :func:`fit` recorded; a model that it never saw counts as a classifier."""
-    return model.metadata.get("schema", model.metadata).get("task", "classification")
 
 
 def output_names(model: SetModel) -> list[str]:

@@ -53,7 +53,7 @@ def test_frozen_entries_keep_every_bit(make):
     optimizer = make(old.parameters())
     train(old, optimizer, randn(20, 5))
     new = extend(old, inputs=2, outputs=3, at=1, hidden=2)
-    optimizer, start = carry_optimizer(optimizer, old, new), copy.deepcopy(new.state_dict())
+    optimizer, start = carry_optimizer(optimizer, new, old), copy.deepcopy(new.state_dict())
     with frozen(new):
         train(new, optimizer, randn(20, 7))
         assert not new[3].weight.grad[:4, :8].any()
@@ -95,7 +95,7 @@ def test_old_entries_train_on_as_if_nothing_had_grown(make, side):
     )
     train(old, optimizer, x)
     new = extend(old, inputs=2, at=1, example=x if side else None)
-    carried = carry_optimizer(optimizer, old, new)
+    carried = carry_optimizer(optimizer, new, old)
     assert {*new.parameters()} == {p for group in carried.param_groups for p in group["params"]}
     train(old, optimizer, x)
     train(new, carried, pad_inputs(new, x))
@@ -113,7 +113,7 @@ def test_new_entries_take_steps_of_the_usual_size():
     state = optimizer.state[old.weight]  # As after a long run with gradients of 1.
     state["step"].fill_(10_000), state["exp_avg_sq"].fill_(1)
     new = extend(old, outputs=1)
-    carried = carry_optimizer(optimizer, old, new)
+    carried = carry_optimizer(optimizer, new, old)
     for _ in range(20):
         before, new.weight.grad = new.weight.detach().clone(), torch.ones(5, 4)
         carried.step()
@@ -124,7 +124,7 @@ def test_new_entries_take_steps_of_the_usual_size():
 def test_a_gained_bias_joins_its_weight_and_no_other_optimiser():
     old = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2, bias=False))
     new = extend(old, outputs=1)
-    body, head = (carry_optimizer(optim.SGD(part.parameters()), old, new) for part in old)
+    body, head = (carry_optimizer(optim.SGD(part.parameters()), new, old) for part in old)
     assert {*body.param_groups[0]["params"]} == {*new[0].parameters()}
     assert {*head.param_groups[0]["params"]} == {*new[1].parameters()}
 
@@ -134,11 +134,11 @@ def test_carrying_refuses_what_does_not_fit():
     new, optimizer = extend(old, outputs=1), optim.Rprop(old.parameters())
     train(old, optimizer, randn(20, 5))
     with pytest.raises(ValueError, match="'prev' of Rprop"):
-        carry_optimizer(optimizer, old, new)
+        carry_optimizer(optimizer, new, old)
     with pytest.raises(ValueError, match="in one call"):
-        carry_optimizer(optimizer, old, extend(new, outputs=1))
+        carry_optimizer(optimizer, extend(new, outputs=1), old)
     with pytest.raises(ValueError, match="no parameter of old"):
-        carry_optimizer(optim.SGD(new.parameters()), old, new)
+        carry_optimizer(optim.SGD(new.parameters()), new, old)
 
 
 def test_old_samples_share_a_batch_with_new_ones():
