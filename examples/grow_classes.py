@@ -60,8 +60,8 @@ def main(argv=None):
         "fine-tuned on all data": (partial(grown, data.train), [1 / 4, 1 / 2]),
         "head only, all data": (partial(grown, data.train, **HEAD), [1 / 4, 1, 2]),
         "frozen, all data": (partial(grown, data.train, **LAST_LAYER), [1 / 4, 1]),
-        "fine-tuned, few old": (partial(grown, new_only, old_samples=few), [1 / 4, 1 / 2]),
-        "head only, few old": (partial(grown, new_only, old_samples=few, **HEAD), [1 / 4, 1]),
+        "fine-tuned, few old": (partial(grown, new_only, old_data=few), [1 / 4, 1 / 2]),
+        "head only, few old": (partial(grown, new_only, old_data=few, **HEAD), [1 / 4, 1]),
         "frozen, no old": (partial(grown, new_only, **LAST_LAYER), [1 / 4, 1]),
     }
     rows = []

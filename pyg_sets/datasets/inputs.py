@@ -25,7 +25,7 @@ from pyg_sets.datasets.sources import TABLES, about, write_tables
 
 
 def open_inputs(
-    paths: Any,
+    inputs: Any,
     schema: Schema,
     *,
     condition: str | None = None,
@@ -37,8 +37,8 @@ def open_inputs(
     """Raw inputs without labels, each prepared bit for bit as :func:`open_data` would.
 
     Args:
-        paths: A file, folder or archive, or a list of them. For a model trained on a table: tables
-            or DataFrames. Items keep this order, and ``names`` has their paths or set ids.
+        inputs: A file, folder or archive, or a list of them. For a model trained on a table:
+            tables or DataFrames. Items keep this order, and ``names`` has their paths or set ids.
         schema: The model's schema.
         condition: The category of every input, for a model that reads one. By default a folder
             in each file's path must name it.
@@ -47,10 +47,10 @@ def open_inputs(
         decimal: See :func:`open_data`.
         skip_bad: Go on without inputs that cannot be used; ``skipped`` then lists them.
     """
-    single = isinstance(paths, str | os.PathLike | Mapping) or hasattr(paths, "iloc")
+    single = isinstance(inputs, str | os.PathLike | Mapping) or hasattr(inputs, "iloc")
     sources = [
         Path(p).expanduser() if isinstance(p, str | os.PathLike) else p
-        for p in ([paths] if single else paths)
+        for p in ([inputs] if single else inputs)
     ]
     if not sources:
         raise ValueError("expected at least one file, folder or table")

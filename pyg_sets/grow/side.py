@@ -54,9 +54,15 @@ class SideNetworks(nn.Module):
     """
 
     def __init__(
-        self, module: nn.Module, example: Any, request: Request, width: int, dim: int
+        self,
+        module: nn.Module,
+        example: Any,
+        request: Request,
+        side_channels: int,
+        channel_dim: int,
     ) -> None:
         super().__init__()
+        width, dim = side_channels, channel_dim
         check_channels(side_channels=width)
         self.module, self.kind, self.training = module, request.kind or "softmax", module.training
         first, *args = example if isinstance(example, tuple) else (example,)

@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import Batch, Data
 
 from pyg_sets.data import SetLayout
+from pyg_sets.data.convert import ELEMENT_KEYS
 from pyg_sets.datasets import SetDataset
 
-INPUT_KEYS = ("pos", "normal", "x", "condition")
+INPUT_KEYS = (*ELEMENT_KEYS, "condition")
 
 
 def mix(*numbers: int) -> int:
@@ -47,7 +48,7 @@ def fetch(dataset: Any, indices: Sequence[int] | np.ndarray, seed: int = 0) -> B
 
 def layout_of(batch: Data) -> SetLayout:
     """Which elements of ``batch`` belong to which set."""
-    for key in INPUT_KEYS[:3]:
+    for key in ELEMENT_KEYS:
         if key in batch:
             return SetLayout.from_data(batch, batch[key])
     raise ValueError(f"data needs pos, normal or x, but has only {sorted(batch.keys())}")

@@ -64,7 +64,7 @@ def fit_grown(
     train: SetDataset,
     val: Any = None,
     *,
-    old_samples: SetDataset | None = None,
+    old_data: SetDataset | None = None,
     freeze: bool | None = None,
     head_only: bool = False,
     distill: float | None = None,
@@ -77,7 +77,7 @@ def fit_grown(
         old: The model that it grew from. It is left as it is.
         train: The new data, under the grown schema. It may have old classes too.
         val: Data to score after each epoch.
-        old_samples: Sets under the old schema, to train beside ``train``. They get zeros for new
+        old_data: Sets under the old schema, to train beside ``train``. They get zeros for new
             inputs and no label for new targets.
         freeze: Train only what is new. By default, if an old class or target has no sample.
         head_only: Encode each set once, without augmentation, and train the head on that.
@@ -85,14 +85,14 @@ def fit_grown(
             old class has under a quarter of the samples of the median new one, and else 0.
         **options: For :func:`fit`, less ``loss``.
     """
-    for data in [train] if old_samples is None else [train, old_samples]:
+    for data in [train] if old_data is None else [train, old_data]:
         if not isinstance(data, SetDataset):
             raise TypeError(
                 f"expected datasets from open_data, got {type(data).__name__}: for other data, "
                 "call fit, with the help of pyg_sets.grow"
             )
-    if old_samples is not None:
-        train = Joined(train.schema, [train, old_samples])
+    if old_data is not None:
+        train = Joined(train.schema, [train, old_data])
     with remembering(model, old, train, options, freeze, head_only, distill) as (train, options):
         return fit(model, train, val, **options)
 

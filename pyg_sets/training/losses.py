@@ -32,16 +32,16 @@ def check_labels(model: SetModel, batch: Batch) -> None:
         raise ValueError(f"the model has {width} classes, but y has the class id {int(y.max())}")
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """Mean cross-entropy over the rows whose label is not negative.
 
     Smoothing spreads only over classes whose logit is above −∞, so a masked class adds nothing.
 
     >>> logits = torch.tensor([[0.0, 0.0, -torch.inf], [9.0, 0.0, 0.0]])
-    >>> cross_entropy(logits, torch.tensor([0, -1]), smoothing=0.2).exp().item()
+    >>> cross_entropy(logits, torch.tensor([0, -1]), label_smoothing=0.2).exp().item()
     2.0
     """
-    return masked_loss(logits, labels, label_smoothing=smoothing)
+    return masked_loss(logits, labels, label_smoothing=label_smoothing)
 
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:

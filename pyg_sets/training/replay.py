@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, Dataset
+from torch_geometric.data import Dataset
 
 from pyg_sets.data import SetLayout
 from pyg_sets.datasets import Schema, SetDataset
@@ -42,9 +42,6 @@ class Joined(SetDataset):
     def labels(self) -> Tensor | None:
         found = [self._targets(y) for part in self._parts if (y := part.labels) is not None]
         return torch.cat(found)[self._selected()] if found else None
-
-    def get(self, idx: int) -> Data:
-        return Data(**self._gather(self._ids[[idx]])[1])
 
     def to(self, device: torch.device | str) -> "Joined":
         moved = copy.copy(self)

@@ -70,7 +70,9 @@ def confusion_matrix(counts: Any, class_names: Sequence[str] | None = None) -> F
     return figure
 
 
-def predicted_against_true(true: Any, predicted: Any, names: Sequence[str] | None = None) -> Figure:
+def predicted_against_true(
+    true: Any, predicted: Any, target_names: Sequence[str] | None = None
+) -> Figure:
     """A panel for each of the first twelve regression targets, from ``[rows, targets]``."""
     true, predicted = (array(values).reshape(len(values), -1) for values in (true, predicted))
     if true.shape != predicted.shape:
@@ -80,6 +82,6 @@ def predicted_against_true(true: Any, predicted: Any, names: Sequence[str] | Non
         ax.axline((np.nanmean(predicted[:, i]),) * 2, slope=1, c=GREY, zorder=0)
         ax.scatter(true[:, i], predicted[:, i], s=12, c=BLUE, alpha=0.6, linewidths=0)
         ax.set(xlabel="true", ylabel="predicted")
-        if names is not None:
-            ax.set_title(label(names[i]), **TEXT)
+        if target_names is not None:
+            ax.set_title(label(target_names[i]), **TEXT)
     return figure

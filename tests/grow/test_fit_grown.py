@@ -101,7 +101,7 @@ def test_the_defaults_keep_old_classes_on_one_sample_each(world):
     old, data, more = world
     new, few = more([4, 5], columns=6), few_samples(data.train, 1)
     before, model = copy.deepcopy(old), grow_for(old, new.schema)
-    fit_grown(model, old, new.train, old_samples=few, epochs=15, **QUICK)
+    fit_grown(model, old, new.train, old_data=few, epochs=15, **QUICK)
     found = scores(model, new, data)
     assert found["old"] > 0.85 and found["new"] > 0.85
     assert_same_weights(old, before)

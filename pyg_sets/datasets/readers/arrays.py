@@ -96,9 +96,8 @@ def _from_arrays(given: dict[str, np.ndarray], hints: Hints) -> Cloud:
             arrays.setdefault("normal", base.normal)
         face = _take_faces(arrays)
         if "y" in arrays and arrays["y"].shape == (size,) and LABEL not in arrays:
-            arrays[LABEL] = arrays.pop(
-                "y"
-            )  # PyG's name. As an input it would give the answer away.
+            # PyG's name. As an input it would give the answer away.
+            arrays[LABEL] = arrays.pop("y")
     others = [name for name, array in arrays.items() if array.shape[:1] != (size,)]
     rows = _columns({name: array for name, array in arrays.items() if name not in others})
     rows = {f"{name}1" if name in columns else name: values for name, values in rows.items()}
