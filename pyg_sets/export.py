@@ -7,6 +7,8 @@ from torch.export import Dim, ExportedProgram
 from pyg_sets.data import SetLayout
 from pyg_sets.models import SetModel
 
+__all__ = ["TensorModel", "export"]
+
 
 class TensorModel(nn.Module):
     """A model that takes ``x``, ``sizes`` and any ``condition`` in place of a ``Batch``.

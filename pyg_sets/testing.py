@@ -14,6 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+__all__ = [
+    "assert_nan_shows",
+    "assert_order_free",
+    "assert_set_function",
+    "assert_sets_independent",
+    "random_sets",
+]
+
 SetFunction = Callable[[Tensor, Tensor, int], Tensor]
 
 
@@ -121,7 +129,7 @@ def assert_set_function(
     tolerance: float = 1e-4,
     **like: Any,
 ) -> None:
-    """All of the above, on random sets of the given ``sizes`` and on sets full of ties.
+    """The three other assertions, on random sets of the given ``sizes`` and on sets full of ties.
 
     ``tolerance`` is relative to the largest output. ``dtype`` and ``device`` describe the input.
     """
