@@ -13,7 +13,9 @@ import torch
 
 from benchmarks.harness import Inputs, machine_rates, measure
 
-MODULES = ("models", "attention", "relation", "geometry", "operations", "layers", "command")
+MODULES = (
+    "models", "attention", "relation", "episodes", "geometry", "operations", "layers", "command",
+)  # fmt: skip
 HEADER = (
     "| Work | Ours, ms | Fastest peer | Its ms | Ratio | Ratio to compiled | Peak MB, ours / peer "
     "| Share of machine |\n|---|--:|---|--:|--:|--:|--:|--:|"

@@ -141,6 +141,23 @@ def search(inputs: Inputs, kind: str | int, k: int, r: float | None = None) -> C
     return Case(partial(call, geometry), peers, check)
 
 
+def graph(inputs: Inputs, kind: str, k: int, r: float | None = None) -> Case:
+    pos, _, batch = load(inputs, kind)
+
+    def call(library: Any) -> Tensor:
+        if r is None:
+            return library.knn_graph(pos, k, batch)
+        return library.radius_graph(pos, r, batch, max_num_neighbors=k)
+
+    def check(ours: Tensor, theirs: Tensor) -> None:
+        # The peer can exceed the cap by one.
+        close(*(edges[1].bincount().clamp(max=k).sum() for edges in (ours, theirs)), 2e-3)
+
+    cluster = installed("torch_cluster")
+    peers = {"torch-cluster": partial(call, cluster)} if cluster else {}
+    return Case(partial(call, geometry), peers, check)
+
+
 def interpolation(inputs: Inputs, channels: int = 128) -> Case:
     clouds = inputs.clouds()
     clouds = clouds + 1e-4 * torch.randn_like(clouds)  # Ties would go either way.
@@ -190,6 +207,11 @@ CASES = {
     **{
         f"`knn`, k 16, {name}": partial(search, kind=kind, k=16)
         for name, kind in (SETS | LARGE).items()
+    },
+    **{
+        f"`{function}`, {name}": partial(graph, kind=SETS[name], k=k, r=r)
+        for function, k, r in (("radius_graph", 32, 0.2), ("knn_graph", 16, None))
+        for name in ("32 × 1,024", "one set of 50")
     },
     "`knn_interpolate`, 128 channels": interpolation,
 }

@@ -1,15 +1,20 @@
 """The layers of the point-cloud models on their own, forward and backward."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch_geometric.utils import scatter
 
 from benchmarks import peers
-from benchmarks.harness import Case, Inputs
+from benchmarks.harness import Case, Inputs, close
+from benchmarks.models import in_canonical_order
 from benchmarks.operations import KINDS, WIDTH, Packed
-from pyg_sets import nn
+from benchmarks.steps import passes
+from pyg_sets import nn, ops
+from pyg_sets.data import SetLayout
 
 
 def shared_mlp(kind: str, inputs: Inputs) -> Case:
@@ -58,7 +63,51 @@ def feature_propagation(inputs: Inputs) -> Case:
     return case
 
 
-CASES = {"`FeaturePropagation`, 256 to 1,024 points": feature_propagation}
-for name, function in {"SharedMLP": shared_mlp, "SubtractContext": subtract_context}.items():
+def tnet(inputs: Inputs) -> Case:
+    p, layer = Packed("equal", inputs), nn.TNet(WIDTH).to(inputs.device)
+    rivals = {"dense": peers.DenseTNet(layer, False), "Conv1d": peers.DenseTNet(layer, True)}
+    networks = {
+        "dense": (rivals["dense"], lambda module: module(p.dense())),
+        "Conv1d": (rivals["Conv1d"], lambda module: module(p.dense().mT).mT),
+    }
+    return passes(inputs, [p.x], (layer, lambda module: module(p.x, p.batch)), networks)
+
+
+def set_abstraction(inputs: Inputs) -> Case:
+    """The first level of PointNet++, on its own."""
+    pos, sets = in_canonical_order(inputs.clouds()), SetLayout.equal(32, 1024, inputs.device)
+    mlp = nn.SharedMLP([3, 64, 64, 128], norm="batch")
+    layer = nn.SetAbstraction(mlp, ratio=0.5, r=0.2).to(inputs.device)
+
+    def peer(searches: type, scale: Module) -> Tensor:
+        return scale(None, pos, peers.take(pos, searches.sample(pos, 512)), searches).flatten(0, 1)
+
+    def ours(module: Module) -> Tensor:
+        return module(None, pos.flatten(0, 1), sets.batch).x
+
+    rivals = {"dense": peers.DenseScale(layer), "PyG": peers.PyGScale(layer)}
+    for rival in rivals.values():
+        close(ours(layer.eval()), peer(peers.OurSearches, rival.eval()))
+    networks = {name: (m.train(), partial(peer, peers.Searches)) for name, m in rivals.items()}
+    return replace(passes(inputs, [], (layer.train(), ours), networks), check=lambda *_: None)
+
+
+def weighted_sum(kind: str, inputs: Inputs) -> Case:
+    p = Packed(kind, inputs)
+    weights = torch.rand(len(p.x), device=inputs.device, requires_grad=True)
+    rivals = {"PyG scatter": lambda: scatter(p.x * weights[:, None], p.batch, 0, p.count)}
+    if p.equal:
+        rivals["dense"] = lambda: (weights.view(p.count, 1, -1) @ p.dense()).squeeze(1)
+    return p.case(lambda: ops.weighted_sum(p.x, weights, p.ours), rivals, weights)
+
+
+CASES = {"`TNet`, equal": tnet, "`SetAbstraction`, 512 balls of 32 × 1,024": set_abstraction}
+CASES |= {"`FeaturePropagation`, 256 to 1,024 points": feature_propagation}
+LAYERS = {
+    "SharedMLP": shared_mlp,
+    "SubtractContext": subtract_context,
+    "weighted_sum": weighted_sum,
+}
+for name, function in LAYERS.items():
     for kind in KINDS[:4]:
         CASES[f"`{name}`, {kind}"] = partial(function, kind)

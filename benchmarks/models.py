@@ -50,11 +50,14 @@ def product_flops(model: torch.nn.Module, data: Batch, training: bool) -> float:
     return total
 
 
+def in_canonical_order(pos: torch.Tensor) -> torch.Tensor:
+    """Dense clouds, ordered so that a peer with our searches picks the points that we do."""
+    rows = canonical_order(pos.flatten(0, 1), SetLayout.equal(*pos.shape[:2], pos.device))
+    return pos.flatten(0, 1)[rows].view(pos.shape)
+
+
 def model_case(name: str, training: bool, clouds: int, points: int, inputs: Inputs) -> Case:
-    pos = inputs.clouds(clouds, points)
-    # In canonical order, so that a peer with our searches picks the same points.
-    rows = canonical_order(pos.flatten(0, 1), SetLayout.equal(clouds, points, inputs.device))
-    pos = pos.flatten(0, 1)[rows].view(pos.shape)
+    pos = in_canonical_order(inputs.clouds(clouds, points))
     data = Batch.from_data_list([Data(pos=cloud) for cloud in pos])
     model = create_model(name, 3, 40).to(inputs.device)
     for _ in range(3 if clouds > 1 else 0):  # Running statistics that suit the data.

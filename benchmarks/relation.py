@@ -13,7 +13,7 @@ from torch_geometric.utils import scatter
 
 import pyg_sets
 from benchmarks.harness import Case, Inputs
-from benchmarks.steps import Network, inference, training
+from benchmarks.steps import Network, inference, passes, training
 from pyg_sets.data import SetLayout, make_batch
 from pyg_sets.nn import (
     ContextLinear,
@@ -142,19 +142,6 @@ def context(step: Step, kind: str, inputs: Inputs) -> Case:
         dense = data.pos.view(len(sizes), -1, 3)
         peer = {"dense": (PlainContext(ours[0]), lambda module: module(dense))}
     return step(replace(inputs, compiled=inputs.compiled and len(sizes) == 32), ours, peer)
-
-
-def passes(inputs: Inputs, tensors: list[Tensor], ours: Network, peers: dict[str, Network]) -> Case:
-    """Forward and backward, for the parameters and for ``tensors``."""
-    grad = torch.randn_like(ours[1](ours[0].to(inputs.device)))
-
-    def work(module: nn.Module, call: Callable[[nn.Module], Tensor]) -> Tensor:
-        out = call(module).reshape(grad.shape)
-        torch.autograd.grad(out, [*tensors, *module.parameters()], grad)
-        return out
-
-    works = {name: partial(work, m.to(inputs.device), call) for name, (m, call) in peers.items()}
-    return Case(partial(work, *ours), works)
 
 
 def elements(inputs: Inputs, kind: str) -> tuple[Tensor, Tensor, int]:

@@ -1,6 +1,7 @@
 """Cases that run one network as ours and as a peer's."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,11 @@ Network = tuple[nn.Module, Callable[[nn.Module], Tensor]]
 def _with_compiled(peers: dict[str, Network], inputs: Inputs) -> dict[str, Network]:
     """Add each dense peer under ``torch.compile``, if asked."""
     torch.compiler.reset()
-    dense = {name: peer for name, peer in peers.items() if inputs.compiled and "dense" in name}
+    dense = {
+        name: peer
+        for name, peer in peers.items()
+        if inputs.compiled and ("dense" in name or name == "Conv1d")
+    }
     whole = torch.compile(dynamic=False, fullgraph=True)
     return peers | {f"{name} compiled": (whole(m), f) for name, (m, f) in dense.items()}
 
@@ -55,3 +60,16 @@ def training(inputs: Inputs, ours: Network, peers: dict[str, Network], **case: A
         check(_infer(*ours)(), _infer(*peer)())
     works = {name: _train(*peer) for name, peer in _with_compiled(peers, inputs).items()}
     return Case(_train(*ours), works, check=lambda *_: None, **case)
+
+
+def passes(inputs: Inputs, tensors: list[Tensor], ours: Network, peers: dict[str, Network]) -> Case:
+    """Forward and backward, for the parameters and for ``tensors``."""
+    grad = torch.randn_like(ours[1](ours[0].to(inputs.device)))
+
+    def work(module: nn.Module, call: Callable[[nn.Module], Tensor]) -> Tensor:
+        out = call(module).reshape(grad.shape)
+        torch.autograd.grad(out, [*tensors, *module.parameters()], grad)
+        return out
+
+    works = {name: partial(work, m.to(inputs.device), call) for name, (m, call) in peers.items()}
+    return Case(partial(work, *ours), works)

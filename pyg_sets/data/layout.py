@@ -43,7 +43,7 @@ class SetLayout:
         order: Tensor | None = None,
     ) -> None:
         """Trusts its arguments: use :meth:`of`, :meth:`from_sizes` or :meth:`equal`."""
-        self.ptr = ptr
+        self.ptr, self.device = ptr, ptr.device
         self.num_sets = ptr.size(0) - 1
         self.num_elements = num_elements
         self.min_size = min_size
@@ -65,7 +65,7 @@ class SetLayout:
             raise TypeError(f"expected a tensor with one row per element, got {type(x).__name__}")
         if x.dim() == 0:
             raise ValueError("expected a tensor with one row per element, got a scalar")
-        rows = x.size(0)
+        rows = x.shape[0]
         if isinstance(batch, SetLayout):
             if batch.num_elements != rows:
                 raise ValueError(f"layout has {batch.num_elements} elements but x has {rows} rows")
@@ -106,7 +106,10 @@ class SetLayout:
         """``num_sets`` consecutive sets of ``size`` elements each."""
         if num_sets < 0 or size < 0:
             raise ValueError(f"expected counts of 0 or more, got {num_sets} sets of {size}")
-        ptr = torch.arange(num_sets + 1, device=device) * size
+        if torch.compiler.is_compiling() or size == 0:
+            ptr = torch.arange(num_sets + 1, device=device) * size
+        else:
+            ptr = torch.arange(0, num_sets * size + 1, size, device=device)
         return SetLayout(ptr, None, num_sets * size, size, size)
 
     @staticmethod
@@ -129,10 +132,6 @@ class SetLayout:
         if torch.compiler.is_compiling():
             return True
         return all(t.is_inference() or t._version == 0 for t in (self.ptr, self.batch))
-
-    @property
-    def device(self) -> torch.device:
-        return self.ptr.device
 
     @property
     def host_ptr(self) -> np.ndarray:
@@ -205,7 +204,7 @@ def _integers(name: str, values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
         if values.is_floating_point():
             raise TypeError(f"{name} must hold integers, got {values.dtype}")
-        values = values.cpu().numpy()
+        values = values.numpy(force=True)
     array = np.asarray(values)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
@@ -218,9 +217,11 @@ def _from_ptr(
     ptr: np.ndarray, device: torch.device, batch: Tensor | None = None, order: Tensor | None = None
 ) -> SetLayout:
     sizes = ptr[1:] - ptr[:-1]
-    low, high = (int(sizes.min()), int(sizes.max())) if len(sizes) else (0, 0)
-    on_device = torch.from_numpy(ptr).to(device, non_blocking=device.type == "cuda")
-    return SetLayout(on_device, ptr, int(ptr[-1]), low, high, batch, order)
+    low, high = (sizes.item(sizes.argmin()), sizes.item(sizes.argmax())) if len(sizes) else (0, 0)
+    on_device = torch.from_numpy(ptr)
+    if device.type != "cpu":
+        on_device = on_device.to(device, non_blocking=device.type == "cuda")
+    return SetLayout(on_device, ptr, ptr.item(-1), low, high, batch, order)
 
 
 @torch.compiler.disable
@@ -254,10 +255,10 @@ def _read_batch(rows: int, device: torch.device, batch: Tensor, size: int | None
     index = _integers("batch", batch)
     if len(index) != rows:
         raise ValueError(f"batch has {len(index)} entries but x has {rows} rows")
-    grouped = not (index[1:] < index[:-1]).any()
+    grouped = not np.count_nonzero(index[1:] < index[:-1])
     low, high = 0, -1
     if rows:
-        low, high = (index[0], index[-1]) if grouped else (index.min(), index.max())
+        low, high = (index.item(0), index.item(-1)) if grouped else (index.min(), index.max())
     limit = MAX_SETS if size is None else size
     if low < 0 or high >= limit:
         raise ValueError(
@@ -265,9 +266,16 @@ def _read_batch(rows: int, device: torch.device, batch: Tensor, size: int | None
             f"{_show(index)}"
         )
     size = int(high) + 1 if size is None else size
-    batch = batch.to(device, torch.int64)
+    if batch.dtype != torch.int64 or batch.device != device:
+        batch = batch.to(device, torch.int64)
     if grouped and size * 16 < rows:  # Few sets: a search beats a count.
-        return _from_ptr(np.searchsorted(index, np.arange(size + 1)), device, batch)
+        return _from_ptr(index.searchsorted(np.arange(size + 1)), device, batch)
     ptr = np.zeros(size + 1, np.int64)
     np.cumsum(np.bincount(index, minlength=size), out=ptr[1:])
-    return _from_ptr(ptr, device, batch, None if grouped else batch.argsort(stable=True))
+    if grouped:
+        return _from_ptr(ptr, device, batch)
+    if batch.is_cpu and size <= 1 << 16:  # NumPy sorts 16-bit keys in linear time.
+        order = torch.from_numpy(index.astype(np.uint16).argsort(kind="stable"))
+    else:
+        order = batch.argsort(stable=True)
+    return _from_ptr(ptr, device, batch, order)

@@ -1,10 +1,15 @@
 """A linear layer on each element and its set's context."""
 
+import torch
 from torch import Tensor, nn
 
+from pyg_sets import ops
 from pyg_sets.data import SetLayout, Sets
 from pyg_sets.nn.dense import Dense, check_channels
 from pyg_sets.ops import Lookup
+
+# Projecting a context once per set takes more calls, which fewer products than this do not repay.
+FEWEST_PRODUCTS = 1 << 20
 
 
 class ContextLinear(nn.Module):
@@ -46,9 +51,8 @@ class ContextLinear(nn.Module):
         size: int | None = None,
     ) -> Tensor:
         sets = layout_with(context, x, batch, ptr, size)
-        return self.dense(
-            x, lookup=context_lookup(self.dense, self.context_channels, x, sets, context)
-        )
+        x, lookup = with_context(self.dense, self.context_channels, x, sets, context)
+        return self.dense(x, lookup=lookup)
 
 
 def layout_with(
@@ -68,15 +72,21 @@ def layout_with(
     return sets
 
 
-def context_lookup(
+def with_context(
     layer: Dense, channels: int, x: Tensor, sets: SetLayout, context: Tensor | None
-) -> Lookup | None:
-    """The term :math:`Vc` of a layer whose first ``channels`` columns read the context."""
+) -> tuple[Tensor, Lookup | None]:
+    """The rows and the term :math:`Vc` for a layer whose first ``channels`` columns read it."""
     given = 0 if context is None else context.size(1)
     if given != channels:
         raise ValueError(f"expected a context or condition of {channels} channels, got {given}")
-    return (
-        None
-        if context is None or not given
-        else Lookup(layer.project(context, x.size(1)), sets.batch)
-    )
+    if context is None or not given:
+        return x, None
+    if x.dtype == context.dtype and not torch.compiler.is_compiling():
+        (rows, own), linear = x.shape, layer.linear
+        few = rows * given * linear.out_features < FEWEST_PRODUCTS
+        if few and own + given == linear.in_features:
+            shared = (
+                context.expand(rows, -1) if sets.num_sets == 1 else ops.broadcast(context, sets)
+            )
+            return torch.cat([shared, x], 1), None
+    return x, Lookup(layer.project(context, x.size(1)), sets.batch)

@@ -92,8 +92,8 @@ class Dense(nn.Module):
         """
         if x.dim() != 2:
             return self(x.reshape(-1, x.size(-1))).reshape(*x.shape[:-1], self.linear.out_features)
-        own = self._own(x, lookup)
-        out = ops.linear(x, *own, norm=self.norm, act=self.act, lookup=lookup, mask=mask)
+        weight, bias = self._own(x, lookup)
+        out = ops.linear(x, weight, bias, norm=self.norm, act=self.act, lookup=lookup, mask=mask)
         return functional.dropout(out, self.dropout) if self._drops else out
 
     def project(self, shared: Tensor, own_channels: int) -> Tensor:
@@ -102,10 +102,12 @@ class Dense(nn.Module):
         With ``table = layer.project(c, x.size(1))``, ``layer(x, lookup=Lookup(table, batch))``
         equals ``layer(torch.cat([c[batch], x], dim=1))``.
         """
-        expected = self.linear.in_features
-        if shared.size(1) + own_channels != expected:
-            raise ValueError(f"expected {expected} channels, got {shared.size(1)} + {own_channels}")
-        return ops.linear(shared, self.linear.weight[:, : shared.size(1)], self.linear.bias)
+        linear, given = self.linear, shared.size(1)
+        if given + own_channels != linear.in_features:
+            raise ValueError(
+                f"expected {linear.in_features} channels, got {given} + {own_channels}"
+            )
+        return ops.linear(shared, linear.weight.narrow(1, 0, given), linear.bias)
 
     def pool(
         self,

@@ -1,14 +1,14 @@
 """Stages that pass a pooled context on, and networks of them."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from torch import Tensor, nn
 from torch_geometric.nn.inits import reset
 
 from pyg_sets import ops
 from pyg_sets.data import SetLayout, Sets
-from pyg_sets.nn.context import context_lookup, layout_with
+from pyg_sets.nn.context import layout_with, with_context
 from pyg_sets.nn.dense import Dense, check_channels, join
 from pyg_sets.nn.set_norm import SetNorm
 from pyg_sets.ops.pooling import check_reduction
@@ -79,7 +79,7 @@ class Stage(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The new elements and the next context."""
         sets = layout_with(context, x, batch, ptr, size)
-        y, _ = self._run(len(self.layers), x, sets, context)
+        y, _ = self._run(None, x, sets, context)
         y = y if self.skip is None else y + self.skip(x)
         return y, ops.pool(y, sets, self.reduce)
 
@@ -88,7 +88,7 @@ class Stage(nn.Module):
         sets = layout_with(context, x, batch, None, None)
         if self.skip is not None or self.set_norms:
             return self(x, sets, context=context)[1]
-        x, lookup = self._run(len(self.layers) - 1, x, sets, context)
+        x, lookup = self._run(-1, x, sets, context)
         return self._layer(-1).pool(x, sets, self.reduce, lookup=lookup)
 
     def element_readers(self) -> list[tuple[nn.Linear, int]]:
@@ -100,14 +100,14 @@ class Stage(nn.Module):
         return self.layers[position]  # type: ignore[return-value]
 
     def _run(
-        self, count: int, x: Tensor, sets: SetLayout, context: Tensor | None
+        self, count: int | None, x: Tensor, sets: SetLayout, context: Tensor | None
     ) -> tuple[Tensor, ops.Lookup | None]:
-        """The first ``count`` layers, and the context's term if none of them took it."""
-        lookup = context_lookup(self._layer(0), self.context_channels, x, sets, context)
-        for position in range(count):
-            x, lookup = self.layers[position](x, lookup=lookup), None
-            if position < len(self.set_norms):
-                x = self.set_norms[position](x, sets)
+        """The layers ``[:count]``, and the context's term if none of them took it."""
+        layers: list[Dense] = list(self.layers)  # type: ignore[arg-type]
+        x, lookup = with_context(layers[0], self.context_channels, x, sets, context)
+        for layer, norm in zip_longest(layers[:count], self.set_norms):
+            x, lookup = layer(x, lookup=lookup), None
+            x = x if norm is None else norm(x, sets)
         return x, lookup
 
 
@@ -222,14 +222,15 @@ class StageNetwork(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Run all stages but the last. Elements are made and kept only for later readers."""
         elements, context = {0: x}, condition
+        stages: list[Stage] = list(self.stages)  # type: ignore[arg-type]
         for number, source in enumerate(self.sources[:-1], start=1):
-            stage, wanted = self._stage(number - 1), self.sources[number:]
+            stage, wanted = stages[number - 1], self.sources[number:]
             x = elements[source] if source in wanted else elements.pop(source)
             if number in wanted:
                 elements[number], pooled = stage(x, sets, context=context)
             else:
                 pooled = stage.pool(x, sets, context=context)
-            context = join(pooled, condition)
+            context = pooled if condition is None else join(pooled, condition)
         return elements[self.sources[-1]], context
 
 

@@ -58,5 +58,5 @@ class SubtractContext(nn.Module):
     def _terms(self, x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor | None]:
         pooled = ops.pool(x, sets, self.reduce)
         if self.linear.in_features < self.linear.out_features:  # Subtract on the narrow side.
-            return x - ops.broadcast(pooled, sets), None
+            return x - (pooled if sets.num_sets == 1 else ops.broadcast(pooled, sets)), None
         return x, -ops.linear(pooled, self.linear.weight)

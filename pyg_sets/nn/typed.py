@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.nn.inits import reset
 
-from pyg_sets import ops
 from pyg_sets.data import SetLayout, element_features, make_batch
 from pyg_sets.data.convert import ELEMENT_KEYS
+from pyg_sets.ops.merge import merge_rows
 
 
 class TypeEncoder(nn.Module):
@@ -59,21 +59,13 @@ class TypeEncoder(nn.Module):
             shapes = {name: list(part.shape) for name, part in zip(self.types, rows, strict=True)}
             raise ValueError(f"the encoders must give [elements, channels] of one width: {shapes}")
 
-        x, batch = torch.cat(rows), torch.cat([batch for _, batch in parts])
-        sets = SetLayout.of(x, batch, size=size)
+        batch = torch.cat([batch for _, batch in parts])
+        sets = SetLayout.of(batch, batch, size=size)
         kinds = torch.cat([torch.full_like(batch, k) for k, (_, batch) in enumerate(parts)])
-        mixed = make_batch(sets.grouped(), x=_sorted(x, sets))
+        mixed = make_batch(sets.grouped(), x=merge_rows(rows, sets))
         mixed.element_type = sets.sort(kinds)
         mixed.y, mixed.condition = getattr(data, "y", None), getattr(data, "condition", None)
         return mixed
-
-
-def _sorted(x: Tensor, sets: SetLayout) -> Tensor:
-    """``sets.sort(x)`` as a broadcast to sets of one row, whose gradient needs no scatter."""
-    if sets.order is None:
-        return x
-    ptr = torch.arange(len(x) + 1, device=x.device)
-    return ops.broadcast(x, SetLayout(ptr, None, len(x), 1, 1, sets.order, sets.unsort(ptr[:-1])))
 
 
 def _elements(name: str, store: Any, size: int) -> tuple[Tensor, Tensor]:

@@ -65,7 +65,7 @@ def linear(
             [3.]])
     """
     _check(x, weight, bias, lookup, mask)
-    folds = _folds(x, weight, norm, mask, pooled=False)
+    folds = norm is not None and _folds(x, weight, norm, mask, pooled=False)
     if folds or (_large(x, weight) and use_kernels(x)):
         slope = TANH if type(act) is nn.Tanh and use_kernels(x) else _slope(act)
         slope = slope if folds or norm is None else None
@@ -169,19 +169,20 @@ def linear_max(
 def _check(
     x: Tensor, weight: Tensor, bias: Tensor | None, lookup: Lookup | None, mask: Tensor | None
 ) -> None:
-    if x.dim() != 2 or weight.dim() != 2 or x.size(1) != weight.size(1):
+    shape, wanted = x.shape, weight.shape
+    if len(shape) != 2 or len(wanted) != 2 or shape[1] != wanted[1]:
         raise ValueError(
             f"expected x of shape [elements, {weight.size(-1)}] for a weight of shape "
             f"{list(weight.shape)}, got {list(x.shape)}"
         )
     if x.dtype != weight.dtype and not (x.is_floating_point() and in_autocast(x)):
         raise TypeError(f"x is {x.dtype} but the weights are {weight.dtype}: convert one of them")
-    if bias is not None and bias.shape != weight.shape[:1]:
+    if bias is not None and bias.shape != (wanted[0],):
         raise ValueError(f"bias must have shape [{len(weight)}], got {list(bias.shape)}")
     if mask is not None and (mask.shape != x.shape[:1] or mask.dtype != torch.bool):
         raise ValueError(f"mask must be {len(x)} booleans, got {mask.dtype} {list(mask.shape)}")
     if lookup is not None and (
-        lookup.table.shape[1:] != weight.shape[:1] or lookup.rows.shape != x.shape[:1]
+        lookup.table.shape[1:] != (wanted[0],) or lookup.rows.shape != (shape[0],)
     ):
         raise ValueError(
             f"lookup needs a table of width {len(weight)} and {len(x)} rows to take, got shapes "

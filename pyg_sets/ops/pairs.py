@@ -23,6 +23,8 @@ PairFunction = Callable[[Tensor, Tensor], Tensor]
 # large enough to hide the launches.
 CPU_TILE = 1 << 20
 DEVICE_TILE = 1 << 25
+# On the CPU, up to this many tiles are kept for the backward pass, not computed again.
+_KEPT_TILES = 8
 # Up to this size the signs of the last layer are kept, which saves computing it again.
 SIGN_BYTES = 1 << 26
 
@@ -63,9 +65,9 @@ def reduce_pairs(
 ) -> Tensor:
     """For each ``i``, reduce ``function(own[i], other[j])`` over the ``j`` of its set.
 
-    Pairs go through in tiles, sized for a function whose widest layer is ``width``, and the
-    backward pass computes each tile again with the same random numbers. With ``width=None`` all
-    go at once, as batch statistics need.
+    Pairs go through in tiles, sized for a function whose widest layer is ``width``, and unless
+    they are few the backward pass computes each again, with the same random numbers. With
+    ``width=None`` all go at once, as batch statistics need.
     """
     own, other, grouped = sets.sort(own), sets.sort(other), sets.grouped()
 
@@ -77,12 +79,13 @@ def reduce_pairs(
     if width is None or torch.compiler.is_exporting() or len(own) * sets.max_size <= limit:
         return sets.unsort(tile(own, other, grouped, 0))
     runs, outs = _runs(grouped, limit), []
+    kept = _pair_count(sets, True) <= limit * (_KEPT_TILES if use_kernels(own) else 1)
     rows = [run.num_elements for run in runs]
     for run, own_rows, other_rows in zip(runs, own.split(rows), other.split(rows), strict=True):
         step = max(limit // max(run.max_size, 1) if run.num_sets == 1 else run.num_elements, 1)
         for index, part in enumerate(own_rows.split(step)):
             arguments = part, other_rows, run, index * step
-            if torch.is_grad_enabled() and len(runs) + len(own_rows) - len(part) > 1:
+            if torch.is_grad_enabled() and not kept:
                 outs.append(checkpoint(tile, *arguments, use_reentrant=False))
             else:
                 outs.append(tile(*arguments))

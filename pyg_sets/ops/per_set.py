@@ -23,6 +23,8 @@ def set_matmul(
             f"expected [elements, a] and [sets, a, b], got {list(x.shape)} and "
             f"{list(matrices.shape)}"
         )
+    if sets.num_sets == 1 and not torch.compiler.is_exporting():
+        return x @ matrices.squeeze(0)
     if sets.order is None and sets.equal_size is not None:
         return (x.reshape(sets.num_sets, sets.equal_size, x.size(1)) @ matrices).flatten(0, 1)
     if torch.compiler.is_exporting():

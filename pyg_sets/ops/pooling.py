@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeGuard, overload
 
 import torch
 from torch import Tensor
@@ -11,17 +11,18 @@ from pyg_sets.data import SetLayout, Sets
 from pyg_sets.ops import scatter
 from pyg_sets.ops.backend import needs_grad, use_kernels
 from pyg_sets.ops.cpu import segment
+from pyg_sets.ops.cpu.segment import EXP, PLAIN, SQUARE
 from pyg_sets.ops.library import at_least_float32
 
 REDUCTIONS = ("sum", "mean", "max", "min", "std", "logsumexp")
 
 # With fewer entries than this, torch is done before a kernel could be called.
 _SMALL = 20_000
-_DENSE: dict[str, Callable[[Tensor], Tensor]] = {
-    "sum": lambda x: x.sum(1, dtype=x.dtype),
-    "mean": lambda x: x.mean(1),
-    "max": lambda x: x.max(1).values if x.requires_grad else x.amax(1),
-    "min": lambda x: x.min(1).values if x.requires_grad else x.amin(1),
+_DENSE: dict[str, Callable[[Tensor, int, bool], Tensor]] = {
+    "sum": lambda x, dim, keep: x.sum(dim, keep, dtype=x.dtype),
+    "mean": Tensor.mean,
+    "max": lambda x, dim, keep: x.max(dim, keep)[0] if x.requires_grad else x.amax(dim, keep),
+    "min": lambda x, dim, keep: x.min(dim, keep)[0] if x.requires_grad else x.amin(dim, keep),
 }
 
 
@@ -72,10 +73,12 @@ def pool(
     check_reduction(reduce)
     small = reduce in _DENSE and not return_winners and _is_small(x)
     if small and batch is None and ptr is None and size is None:
-        return _DENSE[reduce](x.unsqueeze(0))
+        return _DENSE[reduce](x, 0, True)
     sets = SetLayout.of(x, batch, ptr, size)
+    if small and sets.num_sets == 1:
+        return _DENSE[reduce](x, 0, True)
     if small and sets.equal_size and sets.order is None:
-        return _DENSE[reduce](x.unflatten(0, (sets.num_sets, -1)))
+        return _DENSE[reduce](x.unflatten(0, (sets.num_sets, -1)), 1, False)
     extreme = reduce in ("max", "min")
     if return_winners and not extreme:
         raise ValueError(f"only max and min have winners, got reduce={reduce!r}")
@@ -102,6 +105,11 @@ def broadcast(
     >>> broadcast(torch.tensor([10.0, 20.0]), torch.tensor([1, 0, 1]))
     tensor([20., 10., 20.])
     """
+    if ptr is None and _is_short_index(batch, x):
+        try:
+            return x.index_select(0, batch)  # It checks the range; a layout words the error.
+        except (IndexError, RuntimeError):
+            pass
     if isinstance(batch, SetLayout):
         sets = batch
         if x.size(0) != sets.num_sets:
@@ -124,15 +132,16 @@ def softmax(
     >>> softmax(torch.zeros(3), torch.tensor([0, 1, 1]))
     tensor([1.0000, 0.5000, 0.5000])
     """
+    if batch is None and ptr is None and size is None and _is_small(x):
+        return x.softmax(0, x.dtype)
     sets = SetLayout.of(x, batch, ptr, size)
     if not x.is_floating_point():
         raise TypeError(f"softmax needs floating-point values, got {x.dtype}")
     rows = _matrix(at_least_float32(x))
-    if sets.order is None and sets.equal_size:
+    if sets.order is None and sets.equal_size and (_is_small(x) or not use_kernels(x)):
         weights = rows.reshape(sets.num_sets, sets.equal_size, rows.size(1)).softmax(1)
         return _like(weights.flatten(0, 1), x)
-    weights, _ = _exponentials(rows, sets)
-    return _like(weights / _broadcast(_sum(weights, sets), sets), x)
+    return _like(_softmax(rows, sets), x)
 
 
 def check_reduction(reduce: str) -> None:
@@ -145,6 +154,13 @@ def _is_small(x: Tensor) -> bool:
     if not isinstance(x, Tensor) or torch.compiler.is_compiling():
         return False
     return x.dim() > 0 and x.is_floating_point() and 0 < x.numel() < _SMALL
+
+
+def _is_short_index(batch: Any, x: Tensor) -> TypeGuard[Tensor]:
+    if type(batch) is not Tensor or torch.compiler.is_compiling() or not x.is_cpu:
+        return False
+    shape, wide = x.shape, x.dtype in (torch.float32, torch.float64)
+    return wide and len(shape) == 2 and batch.ndim == 1 and 0 < batch.numel() * shape[1] < _SMALL
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -232,53 +248,125 @@ def _peak(x: Tensor, sets: SetLayout, reduce: str) -> Tensor:
     return _extreme(x, sets, reduce)[0]
 
 
+def _counts(x: Tensor, sets: SetLayout) -> Any:
+    """What to divide each set's sum by."""
+    return sets.equal_size or sets.sizes.clamp(min=1).to(x.dtype).unsqueeze(1)
+
+
 def _mean(x: Tensor, sets: SetLayout) -> Tensor:
-    return _sum(x, sets) / (sets.equal_size or sets.sizes.clamp(min=1).unsqueeze(1))
+    return _sum(x, sets) / _counts(x, sets)
 
 
-def _offsets(x: Tensor, sets: SetLayout) -> Tensor:
-    """``x`` less its set's mean."""
-    # Offsets from one of the set's own values are exactly 0 where the set is constant.
-    offsets = _broadcast(-_peak(x.detach(), sets, "max"), sets).add_(x)
-    return offsets.sub_(_broadcast(_mean(offsets, sets), sets))
+_FUNCTIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    PLAIN: lambda x: x,
+    SQUARE: torch.square,
+    EXP: torch.exp,
+}
+
+
+def _offset_sums(x: Tensor, centres: Tensor, function: int, sets: SetLayout) -> Tensor:
+    """Each set's sum of ``function(x − centre)``."""
+    if use_kernels(x) and not needs_grad(x, centres):
+        return segment.offset_sums(x, centres, function, sets.ptr, sets.order)
+    return _sum(_FUNCTIONS[function](x - _broadcast(centres, sets)), sets)
+
+
+def _offset_rows(
+    x: Tensor, centres: Tensor, scales: Tensor, function: int, sets: SetLayout
+) -> Tensor:
+    """``function(x − centre) · scale``, with a centre and a scale for each set."""
+    if use_kernels(x) and not needs_grad(x, centres, scales):
+        return segment.offset_rows(x, centres, scales, function, sets.ptr, sets.order)
+    return _FUNCTIONS[function](x - _broadcast(centres, sets)) * _broadcast(scales, sets)
+
+
+def _set_means(x: Tensor, sets: SetLayout) -> Tensor:
+    """Means that are exact where a set is constant: they start from one of its own values."""
+    if torch.compiler.is_exporting() or sets.min_size == 0:
+        own = _peak(x.detach(), sets, "max")
+    else:
+        first = sets.ptr[:-1]
+        own = take(x.detach(), first if sets.order is None else sets.order[first])
+    return own + _offset_sums(x, own, PLAIN, sets) / _counts(x, sets)
 
 
 class _Std(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sets: SetLayout) -> Tensor:
-        offsets = _offsets(x, sets)
-        std = _mean(offsets.square(), sets).sqrt()
-        ctx.save_for_backward(x, offsets, std)
+        means = _set_means(x, sets)
+        std = _deviations(x, means, sets)
+        ctx.save_for_backward(x, means, std)
         ctx.sets = sets
         return std
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, offsets, std), sets = ctx.saved_tensors, ctx.sets
-        flat = std == 0  # The root has no finite slope there.
-        slopes = grad.masked_fill(flat, 0) / (std * sets.sizes.unsqueeze(1)).masked_fill(flat, 1)
-        if needs_grad(x):  # For a second derivative, autograd must see the offsets made.
-            return _broadcast(slopes, sets) * _offsets(x, sets), None
-        return _broadcast(slopes, sets).mul_(offsets), None
+        (x, means, std), sets = ctx.saved_tensors, ctx.sets
+        if needs_grad(x):  # For a second derivative, autograd must see the means made.
+            means = _set_means(x, sets)
+        # The root has no finite slope at 0, so a constant set gets none.
+        slopes = grad / (std * _counts(x, sets)).masked_fill(std == 0, math.inf)
+        return _offset_rows(x, means, slopes, PLAIN, sets), None
+
+
+def _deviations(x: Tensor, means: Tensor, sets: SetLayout) -> Tensor:
+    return (_offset_sums(x, means, SQUARE, sets) / _counts(x, sets)).sqrt()
 
 
 def _std(x: Tensor, sets: SetLayout) -> Tensor:
-    return _Std.apply(x, sets) if needs_grad(x) else _mean(_offsets(x, sets).square(), sets).sqrt()
+    return _Std.apply(x, sets) if needs_grad(x) else _deviations(x, _set_means(x, sets), sets)
 
 
 def _exponentials(x: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:
-    """``exp(x − shift)`` and the shift of each set that keeps it in range."""
-    peak = _peak(x.detach(), sets, "max")
-    shift = peak.masked_fill(peak.isinf(), 0)
-    return (x - _broadcast(shift, sets)).exp(), shift
+    """Each set's peak, and its sum of ``exp(x − peak)``, which for an empty set counts as 1."""
+    peaks = _peak(x.detach(), sets, "max")
+    return peaks, _offset_sums(x, peaks, EXP, sets).clamp(min=1)
+
+
+def _log_total(peaks: Tensor, totals: Tensor) -> Tensor:
+    return peaks + totals.nan_to_num(1).log()  # Only a peak that is not finite gives a NaN total.
+
+
+class _LogSumExp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sets: SetLayout) -> Tensor:
+        peaks, totals = _exponentials(x, sets)
+        ctx.save_for_backward(x, peaks, totals)
+        ctx.sets = sets
+        return _log_total(peaks, totals)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, peaks, totals), sets = ctx.saved_tensors, ctx.sets
+        if needs_grad(x):
+            return _softmax(x, sets) * _broadcast(grad, sets), None
+        return _offset_rows(x, peaks, grad / totals, EXP, sets), None
 
 
 def _logsumexp(x: Tensor, sets: SetLayout) -> Tensor:
-    if sets.order is None and sets.equal_size:
-        return x.unflatten(0, (sets.num_sets, sets.equal_size)).logsumexp(1)
-    weights, shift = _exponentials(x, sets)
-    empty = (sets.sizes == 0).unsqueeze(1)
-    return _sum(weights, sets).masked_fill(empty, 1).log() + shift
+    return _LogSumExp.apply(x, sets) if needs_grad(x) else _log_total(*_exponentials(x, sets))
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sets: SetLayout) -> Tensor:
+        weights = _softmax(x, sets)
+        ctx.save_for_backward(weights)
+        ctx.sets = sets
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (weights,), sets = ctx.saved_tensors, ctx.sets
+        terms = grad * weights
+        return terms.addcmul(weights, _broadcast(_sum(terms, sets), sets), value=-1), None
+
+
+def _softmax(x: Tensor, sets: SetLayout) -> Tensor:
+    if needs_grad(x):
+        return _Softmax.apply(x, sets)
+    peaks, totals = _exponentials(x, sets)
+    return _offset_rows(x, peaks, totals.reciprocal(), EXP, sets)
 
 
 _AVERAGES = {"sum": _sum, "mean": _mean, "std": _std, "logsumexp": _logsumexp}

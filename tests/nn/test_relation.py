@@ -35,6 +35,7 @@ REDUCE = {
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(pairs, "CPU_TILE", 1000)
+    monkeypatch.setattr(pairs, "_KEPT_TILES", 1)
     monkeypatch.setattr(pairs, "DEVICE_TILE", 1000)
 
 

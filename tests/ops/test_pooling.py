@@ -131,6 +131,28 @@ def test_softmax(sizes):
     assert_set_function(lambda x, batch, size: softmax(x, batch, size=size), 2, level="element")
 
 
+def test_softmax_keeps_small_weights_and_gives_a_lone_element_exactly_1():
+    weights = softmax(T([0.0, -80, -torch.inf, 7]), T([0, 0, 0, 1]))
+    assert weights[[0, 2, 3]].tolist() == [1, 0, 1]
+    assert weights[1].log().item() == pytest.approx(-80)
+
+
+@pytest.mark.parametrize("name", ["std", "logsumexp", "softmax"])
+def test_a_set_that_threads_share(name, monkeypatch):
+    monkeypatch.setattr("pyg_sets.ops.cpu.buffers.shares", lambda work: 3)
+    sizes = (2, 30_000, 5)
+    x, batch = random_sets(sizes, 35, dtype=torch.float64)
+    parts = x.requires_grad_().split(sizes)
+    if name == "softmax":
+        out, expected = softmax(x, batch), torch.cat([part.softmax(0) for part in parts])
+    else:
+        rows = [part.std(0, False) if name == "std" else part.logsumexp(0) for part in parts]
+        out, expected = pool(x, batch, name), torch.stack(rows)
+    grad = torch.randn_like(out)
+    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (out, expected)))
+
+
 def test_broadcast():
     x = T([[1.0], [2.0], [3.0]], requires_grad=True)
     assert broadcast(x, ptr=T([0, 1, 1, 3])).tolist() == [[1], [3], [3]]

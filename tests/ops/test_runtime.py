@@ -124,7 +124,8 @@ def test_every_operator_of_a_training_step_passes_opcheck():
         hidden = ops.linear(x, weight, act=nn.ReLU(), lookup=lookup)
         hidden = neighbour_max(hidden, Neighbours(batch.unsqueeze(1), batch * 0 + 1))
         ops.linear_max(hidden, weight, None, batch, norm=norm).sum().backward()
-    assert len(calls) == 15
+        ops.softmax(x, batch)
+    assert len(calls) == 17
     for function, args in calls.items():
         assert function in OPERATORS.values()
         torch.library.opcheck(function, args)

@@ -67,7 +67,8 @@ class Kernel:
             return numba.njit(**options)(twin)
 
     @cached_property
-    def _serial(self) -> Callable[..., Any]:
+    def serial(self) -> Callable[..., Any]:
+        """The twin that stays on the calling thread. It takes arrays, not tensors."""
         return self._compile(parallel=False)
 
     @cached_property
@@ -75,10 +76,10 @@ class Kernel:
         return self._compile(parallel=True)
 
     def __call__(self, *args: Any, work: float = float("inf")) -> Any:
-        arrays = [arg.detach().numpy() if isinstance(arg, Tensor) else arg for arg in args]
+        arrays = [arg.numpy(force=True) if isinstance(arg, Tensor) else arg for arg in args]
         threads = torch.get_num_threads()
         if threads == 1 or work < _PARALLEL_WORK or _forked or not _pool_in_use.acquire(False):
-            return self._serial(*arrays)
+            return self.serial(*arrays)
         try:
             numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
             return self._parallel(*arrays)

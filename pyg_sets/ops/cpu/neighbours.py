@@ -1,5 +1,6 @@
 """Neighbour tables, and edge lists from them."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from numba import prange
 from torch import Tensor
 
 from pyg_sets.ops.cpu import buffers
+from pyg_sets.ops.cpu.grid import search_grid
 from pyg_sets.ops.cpu.jit import kernel
 from pyg_sets.ops.cpu.lanes import LANES, append, lane_numbers
-from pyg_sets.ops.cpu.tiles import distances, fill_tiles, helper, leading
+from pyg_sets.ops.cpu.tiles import distances, fill_tiles, helper, inlined, leading
 from pyg_sets.ops.cpu.tree import arrange, build_tree
 from pyg_sets.ops.cpu.tree_search import search_tree
 
@@ -34,26 +36,33 @@ def neighbours(
     table = buffers.empty((total, k), torch.int64), buffers.empty((total,), torch.int64)
     if total == 0:
         return table
-    number = np.float32 if pos.dtype == torch.float32 else np.float64
-    squared = number(np.inf if r is None or r * r > torch.finfo(pos.dtype).max else r * r)
+    squared, reach = squared_radius(r, pos.element_size())
     most = int(np.diff(centre_bounds).max()) if largest > SCAN_LIMIT else 0
     if r is not None and most <= FEW_CENTRES:
         work = total * (4 * k + largest // 4)
         cuts = buffers.even_cuts(total, buffers.shares(work))
         _scan(pos, centres, bounds, centre_bounds, squared, cuts, *table, work=work)
         return table
+    if r is not None and len(bounds) == 2 and search_grid(pos, centres, r, squared, *table):
+        return table
     # Balls span several leaves, so they gain less from round ones than the last cuts cost.
     tree = build_tree(pos, bounds, largest, LANES if r is None else 4 * LANES)
     # Centres that follow each other in space find the tree's nodes in the cache.
     visits = arrange(centres, centre_bounds, most, LANES * LANES)
-    # `d < r²` is `d <= reach` for the number just below.
-    reach = squared if r is None else np.nextafter(squared, number(-1))
     work = total * (k + 10) * 40
     cuts = buffers.even_cuts(total, buffers.shares(work))
     search_tree(
         *tree, *visits, bounds, centre_bounds, r is not None, reach, cuts, *table, work=work
     )
     return table
+
+
+@lru_cache
+def squared_radius(r: float | None, itemsize: int) -> tuple[Any, Any]:
+    """``r²`` in the points' dtype, and the largest squared distance that counts as below it."""
+    number = np.float32 if itemsize == 4 else np.float64
+    squared = number(np.inf if r is None or r * r > float(np.finfo(number).max) else r * r)
+    return squared, squared if r is None else np.nextafter(squared, number(-1))
 
 
 @helper
@@ -119,6 +128,29 @@ def edges(
     return result
 
 
+@inlined
+def centre_edges(
+    index: Any,
+    row: int,
+    start: int,
+    end: int,
+    sources: Any,
+    centre: int,
+    skip_self: bool,
+    centre_row: Any,
+    source_row: Any,
+) -> None:
+    """Write edges ``start:end`` from a row of the table."""
+    own, edge, stop = centre if skip_self else -1, np.uint64(start), np.uint64(end)
+    for slot in range(index.shape[1]):
+        if edge == stop:
+            break
+        source = sources[np.uint64(index[row, slot])]
+        if source != own:
+            centre_row[edge], source_row[edge] = centre, source
+            edge += np.uint64(1)
+
+
 @kernel()
 def _edges(
     index: Any,
@@ -132,13 +164,7 @@ def _edges(
 ) -> None:
     """A thread owns a run of centres."""
     for row in prange(len(count)):
-        centre = centres[row]
-        own = centre if skip_self else -1
-        edge, stop = np.uint64(ends[row] - count[row]), np.uint64(ends[row])
-        for slot in range(index.shape[1]):
-            if edge == stop:
-                break
-            source = sources[np.uint64(index[row, slot])]
-            if source != own:
-                centre_row[edge], source_row[edge] = centre, source
-                edge += np.uint64(1)
+        start, end = ends[row] - count[row], ends[row]
+        centre_edges(
+            index, row, start, end, sources, centres[row], skip_self, centre_row, source_row
+        )

@@ -133,7 +133,7 @@ def _shuffle(rank: int, size: int, bits: int) -> int:
 
 
 @helper
-def _order_sets(
+def order_sets(
     pos: Any,
     features: Any,
     weights: Any,
@@ -213,4 +213,4 @@ def _order(
         low = pivots[np.int64(part) - 1] if 0 < part <= len(pivots) else -np.inf
         high = pivots[part] if part < len(pivots) else np.inf
         memory = sort_space(keys, rows, homes[part], homes[part + 1])
-        _order_sets(pos, features, weights, ptr, first, last, low, high, memory, order)
+        order_sets(pos, features, weights, ptr, first, last, low, high, memory, order)

@@ -56,7 +56,7 @@ def farthest_points(
 
 
 @helper
-def _scan_sets(
+def scan_sets(
     pos: Any,
     ptr: Any,
     sample_ptr: Any,
@@ -133,4 +133,4 @@ def _scan(
 ) -> None:
     """A thread owns a run of whole sets."""
     for part in prange(len(cuts) - 1):
-        _scan_sets(pos, ptr, sample_ptr, starts, cuts[part], cuts[part + 1], largest, chosen)
+        scan_sets(pos, ptr, sample_ptr, starts, cuts[part], cuts[part + 1], largest, chosen)

@@ -74,42 +74,49 @@ def fma_half(_: Any, array: Any, offset: Any, b: Any, c: Any) -> Any:
     return b(array, types.int64, b, b), emit
 
 
-def _coefficients(bits: int) -> list[float]:
-    """A polynomial that gives ``2**f`` to rounding for ``|f| ≤ 0.5``, highest power first."""
-    if bits == 64:
-        return [math.log(2) ** n / math.factorial(n) for n in range(13, -1, -1)]
-    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5])
-    return fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
+def _series(terms: int) -> list[float]:
+    """Taylor's polynomial for ``2**f``, highest power first."""
+    return [math.log(2) ** n / math.factorial(n) for n in reversed(range(terms))]
 
 
-@intrinsic
-def exp2(_: Any, a: Any) -> Any:
-    """``2**a`` for ``a ≤ 0``. NaN stays, and powers too small to count beside 1 become 0.
+def _power_of_2(floors: tuple[float, float], single: list[float]) -> Any:
+    """``2**a`` for ``a ≤ 0``. NaN stays, and below the float32 or float64 floor it gives 0.
 
-    That keeps subnormal numbers, which are slow, out of the products that follow.
+    ``single`` is a polynomial that gives ``2**f`` in float32 for ``|f| ≤ 0.5``.
     """
-    bits = a.dtype.bitwidth
-    mantissa, bias, floor = (23, 127, -80.0) if bits == 32 else (52, 1023, -800.0)
 
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        (x,) = args
-        integers = ir.VectorType(ir.IntType(bits), a.count)
+    def power(_: Any, a: Any) -> Any:
+        bits = a.dtype.bitwidth
+        mantissa, bias, floor = (23, 127, floors[0]) if bits == 32 else (52, 1023, floors[1])
 
-        def constant(value: float) -> Any:
-            return x.type([value] * a.count)
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            (x,) = args
+            integers = ir.VectorType(ir.IntType(bits), a.count)
 
-        # Adding this rounds to an integer, and leaves the exponent of its power in the low bits.
-        magic = constant(1.5 * 2**mantissa + bias)
-        shifted = builder.fadd(x, magic)
-        fraction = builder.fsub(x, builder.fsub(shifted, magic))
-        power = builder.shl(builder.bitcast(shifted, integers), integers([mantissa] * a.count))
-        result, *rest = map(constant, _coefficients(bits))
-        for term in rest:
-            result = _call(builder, "llvm.fmuladd.{}", x.type, x.type, [result, fraction, term])
-        result = builder.fmul(result, builder.bitcast(power, x.type))
-        return builder.select(builder.fcmp_ordered("<", x, constant(floor)), constant(0.0), result)
+            def constant(value: float) -> Any:
+                return x.type([value] * a.count)
 
-    return a(a), emit
+            # Adding this rounds to an integer, and leaves its power's exponent in the low bits.
+            magic = constant(1.5 * 2**mantissa + bias)
+            shifted = builder.fadd(x, magic)
+            fraction = builder.fsub(x, builder.fsub(shifted, magic))
+            whole = builder.shl(builder.bitcast(shifted, integers), integers([mantissa] * a.count))
+            out, *rest = map(constant, single if bits == 32 else _series(14))
+            for term in rest:
+                out = _call(builder, "llvm.fmuladd.{}", x.type, x.type, [out, fraction, term])
+            out = builder.fmul(out, builder.bitcast(whole, x.type))
+            return builder.select(builder.fcmp_ordered("<", x, constant(floor)), constant(0.0), out)
+
+        return a(a), emit
+
+    return intrinsic(power)
+
+
+_FIT = np.polynomial.Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5])
+# Powers too small to count beside 1 become 0, which keeps slow subnormals out of later products.
+exp2 = _power_of_2((-80.0, -800.0), _FIT.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
+# For results that users see: exactly 1 at 0, and 0 only below the normal numbers.
+exp2_to_smallest = _power_of_2((-126.0, -1022.0), _series(8))
 
 
 def _transposed(builder: Any, rows: list[Any]) -> list[Any]:

@@ -198,7 +198,7 @@ def _split(
 
 
 @helper
-def _fill_set(
+def fill_set(
     pos: Any,
     order: Any,
     base: int,
@@ -255,4 +255,4 @@ def _fill(
     for part in prange(len(cuts) - 1):
         for s in range(cuts[part], cuts[part + 1]):
             size = ptr[s + 1] - ptr[s]
-            _fill_set(pos, order, ptr[s], size, leaves[s], inners[s], low, high, rows, child)
+            fill_set(pos, order, ptr[s], size, leaves[s], inners[s], low, high, rows, child)

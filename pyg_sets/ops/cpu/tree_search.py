@@ -28,7 +28,7 @@ from pyg_sets.ops.cpu.tree import MAX_DEPTH, NO_ROW, box_distances
 
 
 @inlined
-def _rank(values: Any, count: int, ranks: Any) -> None:
+def count_lower(values: Any, count: int, ranks: Any) -> None:
     """How many values lie below each. For short lists, counting beats a sort: it never branches."""
     for i in range(0, count, 2 * LANES):
         left, right = load(values, i), load(values, i + LANES)
@@ -46,11 +46,11 @@ def _sort(
 ) -> None:
     """Sort the candidates, from ``scores`` and ``hits`` to ``by_rank`` and ``sorted_hits``."""
     if ball:
-        _rank(hits, count, ranks)
+        count_lower(hits, count, ranks)
         for i in range(count):
             sorted_hits[np.uint32(ranks[i])] = hits[i]
         return
-    _rank(scores, count, ranks)
+    count_lower(scores, count, ranks)
     for i in range(0, count, LANES):
         store(sorted_hits, i, splat(hits, -1))
     for i in range(count):
@@ -63,7 +63,7 @@ def _sort(
 
 
 @helper
-def _search_centres(
+def search_centres(
     low: Any,
     high: Any,
     rows: Any,
@@ -168,7 +168,7 @@ def search_tree(
     """A thread owns a run of centres; ``visit`` has their rows in the table."""
     for part in prange(len(cuts) - 1):
         first, last = cuts[part], cuts[part + 1]
-        _search_centres(
+        search_centres(
             low, high, rows, child, roots, centres, visit, ptr, centre_ptr, ball, reach,
             first, last, index, count,
         )  # fmt: skip

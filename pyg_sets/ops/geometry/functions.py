@@ -4,11 +4,13 @@ Each ``batch`` may be unsorted, or a :class:`SetLayout`. ``num_workers`` is acce
 ``torch.set_num_threads`` governs all threads.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from pyg_sets.data.layout import SetLayout, Sets
-from pyg_sets.ops.geometry.operators import edge_rows
+from pyg_sets.ops.geometry.operators import edge_rows, kernels
 from pyg_sets.ops.geometry.tables import (
     ball_neighbours,
     canonical_order,
@@ -17,6 +19,7 @@ from pyg_sets.ops.geometry.tables import (
     interpolate,
     nearest_neighbours,
     positive_integer,
+    sample_size,
     sample_sizes,
 )
 from pyg_sets.ops.library import at_least_float32
@@ -44,9 +47,16 @@ def fps(
     >>> fps(torch.tensor([[4.0], [0.0], [9.0], [1.0]]), num_samples=3, random_start=False)
     tensor([1, 2, 0])
     """
+    share = ratio if num_samples is None else None
+    if batch is batch_size is None and (array := _small(x)) is not None:
+        count = sample_size(len(array), share, num_samples)
+        if (
+            rows := kernels("cpu", "small").farthest_points(array, count, random_start)
+        ) is not None:
+            return rows
     x = _coordinates("x", x)
     sets = SetLayout.of(x, batch, size=batch_size)
-    samples = sample_sizes(sets, ratio if num_samples is None else None, num_samples)
+    samples = sample_sizes(sets, share, num_samples)
     pos, order = _in_canonical_order(x, sets)
     return order[farthest_points(pos, sets.grouped(), samples, random_start)]
 
@@ -70,9 +80,8 @@ def radius(
     tensor([[0, 1, 1],
             [2, 0, 1]])
     """
-    x, y = _coordinates("x", x), _coordinates("y", y)
     k = positive_integer("max_num_neighbors", max_num_neighbors)
-    return _edges(x, y, *_layouts(x, y, batch_x, batch_y, batch_size), k, checked_radius(r))
+    return _search(x, y, batch_x, batch_y, batch_size, k, checked_radius(r))
 
 
 def knn(
@@ -91,8 +100,7 @@ def knn(
     tensor([[0, 0],
             [2, 1]])
     """
-    x, y = _coordinates("x", x, cosine), _coordinates("y", y, cosine)
-    return _edges(x, y, *_layouts(x, y, batch_x, batch_y, batch_size), positive_integer("k", k))
+    return _search(x, y, batch_x, batch_y, batch_size, positive_integer("k", k), cosine=cosine)
 
 
 def radius_graph(
@@ -111,12 +119,8 @@ def radius_graph(
     tensor([[1, 0],
             [0, 1]])
     """
-    x = _coordinates("x", x)
-    sets = SetLayout.of(x, batch, size=batch_size)
-    k = positive_integer("max_num_neighbors", max_num_neighbors)
-    return _edges(
-        x, x, sets, sets, k, checked_radius(r), skip_self=not loop, flip=_sources_first(flow)
-    )
+    k, r = positive_integer("max_num_neighbors", max_num_neighbors), checked_radius(r)
+    return _search(x, x, batch, batch, batch_size, k, r, False, not loop, _sources_first(flow))
 
 
 def knn_graph(
@@ -135,10 +139,8 @@ def knn_graph(
     tensor([[1, 0, 1],
             [0, 1, 2]])
     """
-    x = _coordinates("x", x, cosine)
-    sets = SetLayout.of(x, batch, size=batch_size)
-    k = positive_integer("k", k)
-    return _edges(x, x, sets, sets, k, skip_self=not loop, flip=_sources_first(flow))
+    k, flip = positive_integer("k", k), _sources_first(flow)
+    return _search(x, x, batch, batch, batch_size, k, None, cosine, not loop, flip)
 
 
 def knn_interpolate(
@@ -216,6 +218,36 @@ def _sources_first(flow: str) -> bool:
     return flow == "source_to_target"
 
 
+def _small(x: Tensor) -> Any:
+    return None if torch.compiler.is_compiling() else kernels("cpu", "small").points(x)
+
+
+def _search(
+    x: Tensor,
+    y: Tensor,
+    batch_x: Sets,
+    batch_y: Sets,
+    size: int | None,
+    k: int,
+    r: float | None = None,
+    cosine: bool = False,
+    skip_self: bool = False,
+    flip: bool = False,
+) -> Tensor:
+    """``[y rows, x rows]`` in order of ``y``, or with the two swapped."""
+    if batch_x is batch_y is size is None and not cosine and (array := _small(x)) is not None:
+        centres = array if y is x else _small(y)
+        found = kernels("cpu", "small").edges(array, centres, k, r, skip_self, flip)
+        if found is not None:
+            return found
+    pos = _coordinates("x", x, cosine)
+    if y is x and batch_y is batch_x:
+        sets = SetLayout.of(pos, batch_x, size=size)
+        return _edges(pos, pos, sets, sets, k, r, skip_self, flip)
+    y = _coordinates("y", y, cosine)
+    return _edges(pos, y, *_layouts(pos, y, batch_x, batch_y, size), k, r, skip_self, flip)
+
+
 @torch.compiler.disable
 def _edges(
     x: Tensor,
@@ -223,11 +255,10 @@ def _edges(
     sets: SetLayout,
     centre_sets: SetLayout,
     k: int,
-    r: float | None = None,
-    skip_self: bool = False,
-    flip: bool = False,
+    r: float | None,
+    skip_self: bool,
+    flip: bool,
 ) -> Tensor:
-    """``[y rows, x rows]`` in order of ``y``, or with the two swapped."""
     pos, order = _in_canonical_order(x, sets)
     centres, names = centre_sets.sort(y), centre_sets.order
     in_order = names is None

@@ -76,25 +76,36 @@ def sample_sizes(
     >>> sample_sizes(SetLayout.from_sizes([732, 1, 0]), ratio=100 / 732).host_sizes.tolist()
     [100, 1, 0]
     """
+    most = sample_size(sets.max_size, ratio, num_samples)
+    if torch.compiler.is_exporting():
+        sizes = sets.sizes
+        return SetLayout.traced(
+            sizes.clamp(max=most)
+            if ratio is None
+            else (_share(ratio) * sizes.double()).ceil().long()
+        )
+    if sets.equal_size is not None or (ratio is None and most <= sets.min_size):
+        return SetLayout.equal(sets.num_sets, most, sets.device)
+    known = sets.host_sizes
+    counts = np.minimum(known, most) if ratio is None else np.ceil(_share(ratio) * known)
+    return SetLayout.from_sizes(counts.astype(np.int64), sets.device)
+
+
+def sample_size(size: int, ratio: float | None, num_samples: int | None) -> int:
+    """:func:`sample_sizes` for one set."""
     if num_samples is not None and ratio is None:
-        most = min(positive_integer("num_samples", num_samples), sets.max_size)
-        if torch.compiler.is_exporting():
-            return SetLayout.traced(sets.sizes.clamp(max=most))
-        if most <= sets.min_size:
-            return SetLayout.equal(sets.num_sets, most, sets.device)
-        return SetLayout.from_sizes(np.minimum(sets.host_sizes, most), sets.device)
+        return min(positive_integer("num_samples", num_samples), size)
     if ratio is None or num_samples is not None:
         raise ValueError(f"give either ratio or num_samples, got {ratio} and {num_samples}")
     if not 0 < ratio <= 1:
         raise ValueError(
             f"ratio must be above 0 and at most 1, got {ratio}; for a count, use num_samples"
         )
-    ratio = float(ratio) * (1 - 1e-13)  # 100 / 732 * 732 rounds to just above 100.
-    if torch.compiler.is_exporting():
-        return SetLayout.traced((ratio * sets.sizes.double()).ceil().long())
-    if sets.equal_size is not None:
-        return SetLayout.equal(sets.num_sets, math.ceil(ratio * sets.equal_size), sets.device)
-    return SetLayout.from_sizes(np.ceil(ratio * sets.host_sizes).astype(np.int64), sets.device)
+    return math.ceil(_share(ratio) * size)
+
+
+def _share(ratio: float) -> float:
+    return float(ratio) * (1 - 1e-13)  # 100 / 732 * 732 rounds to just above 100.
 
 
 def farthest_points(
@@ -187,7 +198,7 @@ def interpolate(
 
 
 def positive_integer(name: str, value: int) -> int:
-    if not isinstance(value, int | numbers.Integral | torch.SymInt):
+    if not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value}")
@@ -195,7 +206,7 @@ def positive_integer(name: str, value: int) -> int:
 
 
 def checked_radius(r: float) -> float:
-    if not isinstance(r, float | numbers.Real | Tensor):
+    if not isinstance(r, (float, numbers.Real, Tensor)):
         raise TypeError(f"r must be a number, got {r!r}")
     if not r >= 0:
         raise ValueError(f"r must be 0 or more, got {r}")
