@@ -82,7 +82,8 @@ def with_inputs(
 ) -> Schema:
     """``schema`` with the data's new columns and categories after its own, scaled on ``train``.
 
-    A column that only some sets have is taken if it is ``chosen`` by name, or with ``grow``.
+    A column that only some sets have is taken if it is ``chosen`` by name, or with ``grow`` if
+    every class has it.
     """
     meta = store.meta
     layouts = [meta["layouts"][i] for i in {meta["layout_ids"][i] for i in ids}]
@@ -95,6 +96,10 @@ def with_inputs(
             notes.append(
                 "left out normals, which only some files have; --normals (normals=True) keeps them"
             )
+        elif normals and grow and not schema.normals:
+            (lacking,) = _classes_without(schema, store, train, "normal", [0])
+            normals = not lacking
+            notes += [_telltale("normals", lacking, "--normals (normals=True)")] * bool(lacking)
 
     counts = Counter(name for _, _, columns in layouts for name in columns)
     names = [name for name in meta["columns"] if counts[name]]
@@ -115,10 +120,18 @@ def with_inputs(
             "--features (features=) keeps them"
         )
         names = [name for name in names if name not in rare]
+    old = list(dict.fromkeys(feature.column for feature in schema.features))
+    if grow and chosen is None:
+        new = [name for name, place in zip(names, match(names, old), strict=True) if place < 0]
+        new = [name for name in new if name not in meta.get("named_columns", ())]
+        found = _classes_without(schema, store, train, "x", [*map(meta["columns"].index, new)])
+        for name, lacking in zip(new, found, strict=True):
+            if lacking:
+                notes.append(_telltale(f"column {name!r}", lacking, "--features (features=)"))
+                names.remove(name)
 
     features, dropped = _features(store, train, names, schema.features, chosen is None, notes)
     # What a model gains by growing, its old data lacks; and what is rare now may be absent later.
-    old = list(dict.fromkeys(feature.column for feature in schema.features))
     everywhere = [name for name in names if counts[name] == len(layouts)]
     optional = [name for name, i in zip(old, match(old, everywhere), strict=True) if i < 0]
     optional += [f.column for f in features if f.column not in (old if grow else everywhere)]
@@ -136,6 +149,36 @@ def with_inputs(
     if schema.in_channels == 0:
         raise ValueError("the data has no columns left to learn from")
     return schema
+
+
+def _classes_without(
+    schema: Schema, store: Store, ids: np.ndarray, key: str, columns: list[int]
+) -> list[list[str]]:
+    """For each of these columns of an array, the old and new classes that have no value in it."""
+    if schema.task == "regression" or not columns:
+        return [[] for _ in columns]
+    by_element = element_labels(store) if schema.task == "element" else {}
+    filled: dict[str, np.ndarray] = {}
+    for part in chunks(ids, store.sizes(ids), store.arrays[key].shape[1]):
+        labels = np.repeat([store.meta["labels"][i] for i in part], store.sizes(part))
+        if by_element:
+            labels = rows_of(store, "x", part)[:, store.meta["columns"].index(LABEL)]
+        cells = ~np.isnan(rows_of(store, key, part)[:, columns])
+        for label in np.unique(labels).tolist():
+            name = by_element.get(label, label)
+            filled[name] = cells[labels == label].any(0) | filled.get(name, False)
+    classes, result = ordered(spellings([*schema.class_names, *filled]).values()), []
+    for column in range(len(columns)):
+        having = set(match_values((name for name in filled if filled[name][column]), classes))
+        result.append([name for i, name in enumerate(classes) if i not in having])
+    return result
+
+
+def _telltale(what: str, lacking: list[str], option: str) -> str:
+    return (
+        f"left out {what}, which no set of {listed(lacking, 3)} has: the model would tell classes "
+        f"apart by its presence. Add such sets, or ask for it with {option}"
+    )
 
 
 def _features(

@@ -78,7 +78,7 @@ def open_data(
             options that the schema settles are not read. Other data without splits is ``test``,
             except for copies of sets that the model was trained on.
         grow: With ``schema``: append new classes, targets, columns and categories to its own.
-            Sets that lack an input get zeros.
+            Sets that lack an input get zeros. One that a whole class lacks must be asked for.
         task: By default the labels decide.
         num_points: Points sampled from each mesh (1,024 by default). If given, larger sets are
             also cut to a fixed subset of this size. Per-element tasks keep every point and vertex.

@@ -226,7 +226,9 @@ def test_growing_keeps_ids_scaling_and_the_split(clouds, write):
     normals = np.tile([0.0, 0, 1], (40, 1))
     for i in range(5):
         write(f"data/a/{i}.npy", np.hstack([RANDOM[:, :3] * (i + 1), normals, RANDOM[:, 3:4]]))
-    new = open_data(folder, schema=old.schema, grow=True)
+    with pytest.warns(DataWarning, match="left out normals, which no set of 'b', 'd' has"):
+        assert not open_data(folder, schema=old.schema, grow=True).schema.normals
+    new = open_data(folder, schema=old.schema, grow=True, normals=True)
     assert new.schema.class_names == ("b", "d", "a") and new.schema.features == old.schema.features
     assert new.schema.feature_names == ("x", "y", "z", "nx", "ny", "nz", "intensity")
     assert new.schema.new_inputs(old.schema) == [3, 4, 5]

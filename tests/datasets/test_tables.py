@@ -218,16 +218,29 @@ def test_labels_for_each_element_and_coordinates():
 def test_growing_appends_classes_columns_and_categories(write):
     old = opened(write("t.csv", CLEAN))
     more = "weight,bag,label,size,colour\n3,8,maybe,1.5,amber\n5,9,Yes,1.5,RED\n,7,no,1.5,red\n"
-    new = open_data(write("more.csv", more), schema=old.schema, grow=True)
+    new = open_data(write("more.csv", more), schema=old.schema, grow=True, features="weight")
     assert new.schema.class_names == ("no", "yes", "maybe")
     assert new.schema.features[:5] == old.schema.features
-    assert new.schema.feature_names[5:] == ("weight", "colour=amber")
+    assert new.schema.feature_names[5:] == ("colour=amber", "weight")
     assert new.schema.new_inputs(old.schema) == [5, 6]
     _, x, y, _ = contents(new)
     assert y == [2, 1, 0] and {row[0] for row in x} == {old.train[0].x[0, 0].item()}
-    assert [row[3:] for row in x] == [[0, 0, -1, 1], [1, 0, 1, 0], [1, 0, 0, 0]]
+    assert [row[3:] for row in x] == [[0, 0, 1, -1], [1, 0, 0, 1], [1, 0, 0, 0]]
     again = open_data(write("t.csv", CLEAN), schema=new.schema).train[0].x
     assert torch.equal(again[:, :5], old.train[0].x) and not again[:, 5:].any()
+
+
+@pytest.mark.parametrize("task", ["classification", "element"])
+def test_a_new_column_that_a_class_lacks_is_left_out(task):
+    """Its presence would stand for the other classes, until that class comes with it too."""
+    rows = {"bag": [1, 2, 3], "label": ["no", "YES", "maybe"], "size": [1, 2, 3]}
+    schema = opened({"bag": [1, 2], "label": ["no", "yes"], "size": [1, 2]}, task=task).schema
+    wider = rows | {"age": [None, 4, 5], "mass": [1, 2, 4]}
+    with pytest.warns(DataWarning, match="left out column 'age', which no set of 'no' has"):
+        assert open_data(wider, schema=schema, grow=True).schema.feature_names == ("size", "mass")
+    only_new = {name: values[2:] for name, values in (rows | {"age": [3, 4, 5]}).items()}
+    with pytest.warns(DataWarning, match="no set of 'no', 'yes' has"):
+        assert open_data(only_new, schema=schema, grow=True).schema.feature_names == ("size",)
 
 
 def test_ids_and_chosen_categories(monkeypatch):

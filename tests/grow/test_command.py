@@ -111,7 +111,8 @@ def test_clouds_gain_normals_and_old_files_still_read(command, home, tmp_path):
 
 def test_a_table_gains_columns_categories_and_classes_by_name(command, tmp_path):
     old = write_table(tmp_path / "old.csv", ["oak", "pine"], ["label", "a", "soil", "b"], 0)
-    new = write_table(tmp_path / "new.csv", ["ash", "oak"], ["c", "soil", "b", "label", "a"], 1)
+    columns = ["c", "soil", "b", "label", "a"]
+    new = write_table(tmp_path / "new.csv", ["ash", "oak", "pine"], columns, 1)
     command("train", old, "--set-column=plot", "--epochs=3", "--lr=0.002", out="first")
     command("extend", tmp_path / "first", new, "--old-data", old, "--epochs=15", "--lr=0.01")
     model, report = grown(tmp_path)
@@ -121,6 +122,13 @@ def test_a_table_gains_columns_categories_and_classes_by_name(command, tmp_path)
     assert report["inputs"] == list(schema.feature_names[-2:]) == ["c", "soil=clay"]
     assert (report["before"]["new"], report["after"]["all"]) == (0, 1)
     assert predict(model, old).classes == ["oak", "pine"] * 24
+
+    # A column that came only with the ashes must not turn later oaks and pines into ashes.
+    ashes = write_table(tmp_path / "ashes.csv", ["ash"], columns, 2)
+    options = "--old-data", old, "--epochs=15", "--lr=0.01"
+    printed = command("extend", tmp_path / "first", ashes, *options, out="safe")
+    assert "left out column 'c'" in printed.err
+    assert predict(pyg_sets.load(tmp_path / "safe"), new).classes == ["ash", "oak", "pine"] * 24
 
 
 def test_a_table_gains_a_target_and_old_data_adds_no_column(command, tmp_path):

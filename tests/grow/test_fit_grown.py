@@ -52,7 +52,7 @@ def world(tmp_path_factory):
 
     def more(classes, columns=5):
         rows = table(classes, range(columns))
-        return open_data(rows, schema=schema_of(old), grow=True, root=root)
+        return open_data(rows, schema=schema_of(old), grow=True, root=root, features=[*rows][2:])
 
     return old, data, more
 
