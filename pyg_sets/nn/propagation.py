@@ -14,7 +14,7 @@ class FeaturePropagation(nn.Module):
     r"""Interpolates features to finer points, joins those points' own, and applies a network.
 
     .. math:: y_i = h\Big(\Big[\frac{\sum_j w_{ij} x_j}{\sum_j w_{ij}},\ s_i\Big]\Big),
-        \qquad w_{ij} = \lVert p_i - p_j \rVert^{-2} \text{ for the } k \text{ nearest } j
+        \qquad w_{ij} = {\lVert p_i - p_j \rVert}^{-2} \text{ for the } k \text{ nearest } j
 
     >>> layer = FeaturePropagation(torch.nn.Linear(8 + 2, 4))
     >>> coarse = torch.randn(5, 8), torch.rand(5, 3), None
