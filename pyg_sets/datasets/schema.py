@@ -166,7 +166,7 @@ class Schema:
 
     @property
     def feature_names(self) -> tuple[str, ...]:
-        """One name per model input, in the model's order: ``pos``, ``normal``, ``x``."""
+        """One name per model input, in the model's order of ``pos``, ``normal`` and ``x``."""
         axes = [*"xyz", *(f"pos{i + 1}" for i in range(3, self.pos_channels))]
         return (
             *(self.pos_columns or axes[: self.pos_channels]),

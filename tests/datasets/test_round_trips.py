@@ -55,9 +55,8 @@ def test_clouds(seed, write):
         "a.npz": saved(np.savez, points=pos),
     }
     for name, contents in files.items():
-        np.testing.assert_allclose(
-            written(write, name, contents, random).pos, pos, 1e-15, err_msg=name
-        )
+        found = written(write, name, contents, random).pos  # pandas 2 drops the last digits.
+        np.testing.assert_allclose(found, pos, rtol=1e-15, atol=1e-15, err_msg=name)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
