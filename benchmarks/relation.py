@@ -135,7 +135,7 @@ class PlainContext(nn.Module):
 
 def context(step: Step, kind: str, inputs: Inputs) -> Case:
     sizes = inputs.sizes(kind)
-    ours, data = model_and_data("context", inputs, sizes)
+    ours, data = model_and_data("context", inputs, sizes, residual=False)
     if len(set(sizes)) > 1:
         peer = {"PyG": (PlainContext(ours[0]), lambda module: module(data.pos, data.batch))}
     else:

@@ -15,9 +15,9 @@ from pyg_sets.nn.stages import StageNetwork
 class ContextNetwork(SetModel):
     """A :class:`~pyg_sets.nn.StageNetwork` and an MLP. Every stage reads the condition.
 
-    Each of the ``stages`` has layers of the widths ``element_channels``. Deep ones want
-    ``residual=True`` and ``norm="set"``; the head then has no norm, since it may read one row per
-    set.
+    Each of the ``stages`` has layers of the widths ``element_channels``. By default a stage of two
+    or more layers has a skip, with which it learns far sooner. Deep ones also want ``norm="set"``;
+    the head then has no norm, since it may read one row per set.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class ContextNetwork(SetModel):
         element_channels: Sequence[int] = (128, 128),
         head_channels: Sequence[int] = (128,),
         sources: str | Sequence[int] = "previous",
-        residual: bool = False,
+        residual: bool | None = None,
         reduce: str = "max",
         norm: str | None = None,
         act: str = "relu",
@@ -44,7 +44,7 @@ class ContextNetwork(SetModel):
             [element_channels] * stages,
             sources=sources,
             condition_channels=condition_channels,
-            residual=residual,
+            residual=len(element_channels) > 1 if residual is None else residual,
             reduce=reduce,
             norm=norm,
             act=act,

@@ -147,3 +147,12 @@ def test_real_clouds_in_any_order(name, shared_data):
     with torch.no_grad():
         along_x = [pos[pos[:, 0].argsort()] for pos in sets]
         assert torch.equal(model(from_list(along_x, key="pos")), model(from_list(sets, key="pos")))
+
+
+@pytest.mark.parametrize(
+    ("options", "skips"),
+    [({}, True), ({"element_channels": [8]}, False), ({"residual": False}, False)],
+)
+def test_context_has_skips_wherever_a_stage_can_hold_one(options, skips):
+    stages = create_model("context", 3, 2, **options).network.stages
+    assert [stage.skip is not None for stage in stages] == [skips] * 3
