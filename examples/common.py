@@ -9,7 +9,7 @@ from torch_geometric.loader import DataLoader
 from pyg_sets.training.recipe import lr_factor
 
 
-def parse(description, argv, *, validate=True, **defaults):
+def parse(description, argv, **defaults):
     """Read the command line and seed torch. Each default becomes an option; None must be given."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -22,9 +22,8 @@ def parse(description, argv, *, validate=True, **defaults):
             kind = positive if type(value) is int and value > 0 else type(value)
             flag = "--" + name.replace("_", "-")
             parser.add_argument(flag, type=kind, default=value, help="default: %(default)s")
-    if validate:
-        purpose = "score on validation data in place of test data, to choose settings"
-        parser.add_argument("--validate", action="store_true", help=purpose)
+    purpose = "score on validation data in place of test data, to choose settings"
+    parser.add_argument("--validate", action="store_true", help=purpose)
     args = parser.parse_args(argv)
     torch.manual_seed(args.seed)
     return args

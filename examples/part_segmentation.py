@@ -11,7 +11,19 @@ import pyg_sets
 from pyg_sets.datasets import ShapeNetPart
 from pyg_sets.training import evaluate, fit
 from pyg_sets.training.metrics import set_iou
-from pyg_sets.transforms import RandomPoints
+from pyg_sets.transforms import Augment
+
+# A narrow `pointnet2_lite`, with few and large balls to suit 256 points a shape.
+NETWORK = {
+    "num_samples": [96, 32, 8],
+    "r": [0.2, 0.4, 0.8],
+    "k": 12,
+    "local_channels": [[32, 32], [64], [128]],
+    "global_channels": [256],
+    "decoder_channels": [[128], [64], [64], [64]],
+    "head_channels": [64],
+    "dropout": 0.0,
+}
 
 
 def commonest_part_miou(train, test):
@@ -26,32 +38,28 @@ def commonest_part_miou(train, test):
 
 
 def main(argv=None):
-    args = parse(__doc__, argv, root=None, epochs=45, points=128, lr=1e-2)
-    train = ShapeNetPart(args.root, split="train")
-    test = ShapeNetPart(args.root, split="val" if args.validate else "test")
+    args = parse(__doc__, argv, root=None, epochs=60, points=256, lr=1e-2)
+    splits = ("train", "val") if args.validate else ("trainval", "test")
+    train, test = (ShapeNetPart(args.root, split=split) for split in splits)
 
     model = pyg_sets.create_model(
-        "context",
+        "pointnet2_lite",
         train.schema.in_channels,
         train.num_classes,
         level="element",
-        condition_channels=train.schema.condition_channels,  # The category, for every stage.
-        stages=4,
-        element_channels=[64, 64],
-        residual=True,
-        norm="batch",
+        condition_channels=train.schema.condition_channels,  # The shape's category.
+        **NETWORK,
     ).to(args.device)
-    # This model has no neighbourhoods, so it can train on a few points and label all of them.
-    # A maximum over more points is larger, though, so the run ends on denser samples.
+    # The numbers of centres and neighbours are fixed, so the model can train on a few points of
+    # each shape and then label all of them.
+    augment = Augment(args.points, scale=(0.85, 1.15), shift=0)
     options = {"batch_size": 16, "label_smoothing": 0.0, "device": args.device}
-    sparse, dense = RandomPoints(args.points), RandomPoints(4 * args.points)
-    fit(model, train, augment=sparse, epochs=args.epochs, lr=args.lr, **options)
-    fit(model, train, augment=dense, epochs=max(args.epochs // 15, 1), lr=args.lr / 10, **options)
+    fit(model, train, augment=augment, epochs=args.epochs, lr=args.lr, **options)
 
     return report(
         "Instance mIoU",
         {
-            "context": evaluate(model, test)["instance_miou"],
+            "pointnet2_lite": evaluate(model, test)["instance_miou"],
             "baseline: commonest part": commonest_part_miou(train, test),
         },
     )

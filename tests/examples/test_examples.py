@@ -42,7 +42,7 @@ def test_learns_and_prints_its_result_beside_a_baseline(name, run, capsys):
         assert math.isfinite(value) and re.search(rf"{key} +{value:.3f}\n", printed)
 
 
-def test_musk(run, tmp_path):
+def test_musk(run, tmp_path, capsys):
     random = np.random.default_rng(0)
     bags = np.arange(12).repeat(3)
     x = random.normal(500, 20, (36, 6))
@@ -50,6 +50,10 @@ def test_musk(run, tmp_path):
     np.savetxt(tmp_path / "bags.csv", np.column_stack([bags % 2, bags, x]), "%d", ",")
     results = run("musk", tmp_path / "bags.csv", "--folds", 2, "--repeats", 2, "--epochs", 20)
     assert results == {"attention_mil": 1, "baseline: commonest class": 0.5}
+    assert "each repeat: [1. 1.]" in capsys.readouterr().out
+    options = "--folds", 2, "--repeats", 1, "--epochs", 1, "--widths", 8, "--validate"
+    run("musk", tmp_path / "bags.csv", *options)
+    assert capsys.readouterr().out.count("on 2 bags") == 2  # A quarter of the 6 training bags.
 
 
 def test_part_segmentation(run, tmp_path):
@@ -65,8 +69,8 @@ def test_part_segmentation(run, tmp_path):
         np.savetxt(mugs / "points_label" / f"{split}.seg", 2 - handle, "%d")
         listing = tmp_path / lists / f"shuffled_{split}_file_list.json"
         listing.write_text(json.dumps([f"shape_data/03797390/{split}"]))
-    results = run("part_segmentation", tmp_path, "--epochs", 20)
-    assert results == {"context": 1, "baseline: commonest part": (0.75 + 0) / 2}
+    results = run("part_segmentation", tmp_path, "--epochs", 50)
+    assert results == {"pointnet2_lite": 1, "baseline: commonest part": (0.75 + 0) / 2}
 
 
 def test_a_seed_repeats_a_run_and_validation_data_is_other_data(run):
