@@ -110,13 +110,15 @@ class PlainContext(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.stages = nn.ModuleList(plain(stage) for stage in model.network.stages)
+        self.embed = copy.deepcopy(model.network.stages[0].skip.linear)
         self.head = plain(model.head)
 
     def forward(self, x: Tensor, batch: Tensor | None = None) -> Tensor:
         # Linear layers get matrices: on three dimensions they return views, and autograd copies
         # a view that is changed in place.
         context, count, x = None, len(x), x.flatten(0, -2)
-        for first, _, second, _ in self.stages:
+        for first, _, second in self.stages:
+            skip = self.embed(x) if context is None else x
             if context is None:
                 x = first(x).relu_()
             elif batch is None:
@@ -125,7 +127,7 @@ class PlainContext(nn.Module):
             else:
                 shared, own = sides(first, context, x)
                 x = own.add_(shared.index_select(0, batch)).relu_()
-            x = second(x).relu_()
+            x = second(x).add_(skip)
             if batch is None:
                 context = x.unflatten(0, (count, -1)).max(1).values
             else:
@@ -135,7 +137,7 @@ class PlainContext(nn.Module):
 
 def context(step: Step, kind: str, inputs: Inputs) -> Case:
     sizes = inputs.sizes(kind)
-    ours, data = model_and_data("context", inputs, sizes, residual=False)
+    ours, data = model_and_data("context", inputs, sizes)
     if len(set(sizes)) > 1:
         peer = {"PyG": (PlainContext(ours[0]), lambda module: module(data.pos, data.batch))}
     else:

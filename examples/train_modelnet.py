@@ -1,6 +1,6 @@
 """Train a point-cloud classifier on ModelNet, score it once on the test set, and save it.
 
-python examples/train_modelnet.py --name 10 --model pointnet_vanilla --minutes 3
+python examples/train_modelnet.py --name 10 --minutes 3
 """
 
 import argparse
@@ -18,7 +18,7 @@ def main(argv=None):
     parser.add_argument("--name", default="10", choices=["10", "40"])
     parser.add_argument("--source", help="a local archive or folder, in place of the download")
     parser.add_argument("--root", type=Path, default="datasets", help="for downloads and the cache")
-    parser.add_argument("--model", default="pointnet_vanilla", choices=pyg_sets.list_models())
+    parser.add_argument("--model", default="pointnet2_lite", choices=pyg_sets.list_models())
     parser.add_argument("--minutes", type=float, default=3)
     parser.add_argument("--out", type=Path, default="runs/modelnet.safetensors")
     args = parser.parse_args(argv)

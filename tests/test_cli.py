@@ -12,7 +12,7 @@ import pytest
 
 import pyg_sets
 from pyg_sets.cli import main, options
-from pyg_sets.training import Recipe, runs
+from pyg_sets.training import Recipe, recipe, runs
 from tests.training.samples import SMALL_ARGUMENTS, write_bags, write_clouds
 
 NAMES = ("=SUM(A1)", "-1", r"$\nonsense$, é")
@@ -145,8 +145,8 @@ def test_without_data_it_trains_on_generated_shapes(command, monkeypatch, tmp_pa
     monkeypatch.setattr(pyg_sets.datasets.generated, "PER_CLASS", {"train": 3, "test": 1})
     monkeypatch.setenv("PYG_SETS_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    printed = command("train", "--no-pictures", *SMALL_ARGUMENTS)
-    assert printed.err.startswith("generated shapes")
+    printed = command("train", "--no-pictures")
+    assert printed.err.startswith("generated shapes") and "Training pointnet2_lite" in printed.err
     assert command("evaluate", "runs/generated").out.splitlines()[0] in printed.out
 
 
@@ -191,6 +191,7 @@ def test_help_states_the_defaults_that_the_library_has():
     defaults = {field.name: getattr(Recipe(), field.name) for field in fields(Recipe)}
     parameters = inspect.signature(pyg_sets.datasets.open_data).parameters
     defaults |= {name: parameter.default for name, parameter in parameters.items()}
+    defaults |= {"lr": recipe.DEFAULT_LR, "label_smoothing": recipe.CLOUD_SMOOTHING}
     helps = options.RECIPE | options.PREPARATION
     for name in ("epochs", "batch_size", "lr", "weight_decay", "label_smoothing", "test_fraction"):
         assert f"default: {defaults[name]:g}" in helps[f"--{name.replace('_', '-')}"]["help"]

@@ -17,7 +17,7 @@ def train_and_grow(device, precision):
         for i in range(16)
     ]
     model = pyg_sets.create_model(
-        "pointnet2_lite", 3, 2, centres=[12, 4], r=[0.4, 0.8], local_channels=[[8, 8], [16]],
+        "pointnet2_lite", 3, 2, num_samples=[12, 4], r=[0.4, 0.8], local_channels=[[8, 8], [16]],
         global_channels=[32], head_channels=[],
     )  # fmt: skip
     options = {"augment": Augment(50, rotate=180, jitter=0.01), "device": device, "lr": 0.02}

@@ -171,3 +171,25 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(path):
         raise OSError("the disk is full")
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_subclass_that_passes_its_options_on_saves_them(path):
+    @pyg_sets.models.register_model("simple_with_tanh")
+    class WithTanh(pyg_sets.models.Simple):
+        def __init__(self, in_channels, out_channels, **options):
+            super().__init__(in_channels, out_channels, act="tanh", **options)
+
+    try:
+        model = pyg_sets.create_model("simple_with_tanh", 3, 2, element_channels=[5])
+        pyg_sets.save(model, path)
+        assert pyg_sets.load(path).config == model.config
+        assert model.config["element_channels"] == [5]
+    finally:
+        del pyg_sets.models.registry._MODELS["simple_with_tanh"]
+
+
+def test_a_head_of_another_kind_is_named():
+    model = small_model()
+    model.head = torch.nn.Linear(16, 3)
+    with pytest.raises(TypeError, match=r"head must be a pyg_sets\.nn\.SharedMLP, got Linear"):
+        model(from_list([torch.rand(5, 3)], key="pos"))

@@ -18,6 +18,8 @@ _FIRST_MOMENTS = ("momentum_buffer", "exp_avg", "grad_avg")
 # The step count is shared with the old entries, so no bias correction would make up for zeros
 # here: Adam's steps would reach 3 to 7 times the learning rate.
 _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "sum")
+# `WhitenedAdamW` makes these again when they are missing.
+_REBUILT = ("gram", "whitener")
 
 
 def carry_optimizer(optimizer: AnyOptimizer, model: nn.Module, old: nn.Module) -> AnyOptimizer:
@@ -58,7 +60,8 @@ def carry_optimizer(optimizer: AnyOptimizer, model: nn.Module, old: nn.Module) -
             homes[name] = own
             for key, value in optimizer.state.get(source, {}).items():
                 places = blocks[name] if heir.shape != source.shape else []
-                carried.state[heir][key] = _grown_state(key, value, places, optimizer)
+                if not (places and key in _REBUILT):
+                    carried.state[heir][key] = _grown_state(key, value, places, optimizer)
     for name in filter(blocks.__contains__, parameters):
         weight = name.removesuffix("bias") + "weight"
         trained = any(n in sources and sources[n].requires_grad for n in (name, weight))

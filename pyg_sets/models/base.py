@@ -70,7 +70,11 @@ class SetModel(nn.Module):
             build(self, *args, **kwargs)
             bound = signature.bind(self, *args, **kwargs)
             bound.apply_defaults()
-            self.options = {key: _plain(value) for key, value in list(bound.arguments.items())[1:]}
+            given = dict(list(bound.arguments.items())[1:])
+            for key, parameter in signature.parameters.items():
+                if parameter.kind is parameter.VAR_KEYWORD:
+                    given |= given.pop(key)
+            self.options = {key: _plain(value) for key, value in given.items()}
 
         cls.__init__ = build_and_record  # type: ignore[method-assign]
 
@@ -178,7 +182,7 @@ class SetModel(nn.Module):
                 f"the model takes {self.in_channels} channels, but pos, normal and x together "
                 f"have {x.size(1)}"
             )
-        dtype = self.head[-1].linear.weight.dtype
+        dtype = self.fused("head")[-1].linear.weight.dtype
         sets = SetLayout.from_data(data, x)
         if not self.condition_channels:
             return x.to(dtype), sets, None
@@ -191,6 +195,15 @@ class SetModel(nn.Module):
             found = "none" if condition is None else f"shape {list(condition.shape)}"
             raise ValueError(f"the model needs data.condition of shape {shape}, got {found}")
         return x.to(dtype), sets, condition.reshape(shape).to(dtype)
+
+    def fused(self, name: str) -> SharedMLP:
+        """The part ``name``, which the model does more with than call."""
+        if not isinstance(part := getattr(self, name), SharedMLP):
+            raise TypeError(
+                f"{name} must be a pyg_sets.nn.SharedMLP, got {type(part).__name__}: for another "
+                "network, subclass the model, or put it after model.embed(data)"
+            )
+        return part
 
     def split(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """A geometric model's input as positions and the other features, if there are any."""

@@ -93,7 +93,7 @@ class HierarchicalModel(SetModel):
     def encode(self, x: Tensor, sets: SetLayout, condition: Tensor | None) -> Encoding:
         *finer, top = self.descend(x, sets)
         assert top.x is not None
-        pooled = self.global_mlp.pool(join(top.x, top.pos), top.batch)
+        pooled = self.fused("global_mlp").pool(join(top.x, top.pos), top.batch)
         pooled = pooled + grouping.taint(x, sets).to(pooled.dtype)
         if self.level == "set":
             return Encoding(pooled)

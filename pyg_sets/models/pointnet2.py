@@ -23,7 +23,7 @@ from pyg_sets.nn import MultiScaleSetAbstraction, SharedMLP
 class PointNet2(HierarchicalModel):
     """PointNet++. ``r``, ``k`` and ``local_channels`` have an entry per level and scale.
 
-    Level ``i`` keeps ``ratios[i]`` of the points before it. The radii suit clouds in the unit ball.
+    Level ``i`` keeps ``ratio[i]`` of the points before it. The radii suit clouds in the unit ball.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class PointNet2(HierarchicalModel):
         in_channels: int,
         out_channels: int,
         *,
-        ratios: Sequence[float] = (0.5, 0.25),
+        ratio: Sequence[float] = (0.5, 0.25),
         r: Sequence[Sequence[float | None]] = ((0.2,), (0.4,)),
         k: Sequence[Sequence[int]] = ((32,), (64,)),
         local_channels: Sequence[Sequence[Sequence[int]]] = (((64, 64, 128),), ((128, 128, 256),)),
@@ -44,18 +44,18 @@ class PointNet2(HierarchicalModel):
         condition_channels: int = 0,
     ) -> None:
         super().__init__(in_channels, out_channels, level, condition_channels, pos_channels)
-        if not 0 < len(ratios) == len(r) == len(k) == len(local_channels):
+        if not 0 < len(ratio) == len(r) == len(k) == len(local_channels):
             raise ValueError(
-                "ratios, r, k and local_channels need an entry per level, got "
-                f"{len(ratios)}, {len(r)}, {len(k)} and {len(local_channels)}"
+                "ratio, r, k and local_channels need an entry per level, got "
+                f"{len(ratio)}, {len(r)}, {len(k)} and {len(local_channels)}"
             )
         self.levels = nn.ModuleList()
         widths = [in_channels - pos_channels]
-        for ratio, radii, counts, scales in zip(ratios, r, k, local_channels, strict=True):
+        for share, radii, counts, scales in zip(ratio, r, k, local_channels, strict=True):
             mlps = [
                 SharedMLP([widths[-1] + pos_channels, *scale], norm="batch") for scale in scales
             ]
-            self.levels.append(MultiScaleSetAbstraction(mlps, ratio=ratio, r=radii, k=counts))
+            self.levels.append(MultiScaleSetAbstraction(mlps, ratio=share, r=radii, k=counts))
             widths.append(sum(mlp.out_channels for mlp in mlps))
         self.build_top(widths[1:], global_channels, decoder_channels, head_channels, dropout)
 

@@ -35,7 +35,7 @@ class _Stage(nn.Module):
 class PointNet2Lite(HierarchicalModel):
     """Levels of balls, each followed by a residual MLP; then a wide max.
 
-    Level ``i`` has ``centres[i]`` centres whatever the size of the cloud, and the widths
+    Level ``i`` has ``num_samples[i]`` centres whatever the size of the cloud, and the widths
     ``local_channels[i]`` on its edges. The radii suit clouds in the unit ball.
     """
 
@@ -44,11 +44,11 @@ class PointNet2Lite(HierarchicalModel):
         in_channels: int,
         out_channels: int,
         *,
-        centres: Sequence[int] = (192, 96, 24),
-        r: Sequence[float] = (0.18, 0.32, 0.6),
+        num_samples: Sequence[int] = (128, 64, 16),
+        r: Sequence[float] = (0.2, 0.36, 0.7),
         k: int = 16,
-        local_channels: Sequence[Sequence[int]] = ((32, 64), (128,), (256,)),
-        global_channels: Sequence[int] = (1024,),
+        local_channels: Sequence[Sequence[int]] = ((32, 64), (96,), (192,)),
+        global_channels: Sequence[int] = (512,),
         decoder_channels: Sequence[Sequence[int]] = ((256,), (128,), (128,), (64,)),
         head_channels: Sequence[int] | None = None,
         dropout: float = 0.3,
@@ -57,16 +57,18 @@ class PointNet2Lite(HierarchicalModel):
         condition_channels: int = 0,
     ) -> None:
         super().__init__(in_channels, out_channels, level, condition_channels, pos_channels)
-        if not (0 < len(centres) == len(r) == len(local_channels) and all(local_channels)):
+        if not (0 < len(num_samples) == len(r) == len(local_channels) and all(local_channels)):
             raise ValueError(
-                "centres, r and local_channels need an entry per level, got "
-                f"{list(centres)}, {list(r)} and {list(local_channels)}"
+                "num_samples, r and local_channels need an entry per level, got "
+                f"{list(num_samples)}, {list(r)} and {list(local_channels)}"
             )
         widths = [in_channels, *(channels[-1] for channels in local_channels)]
         self.levels = nn.ModuleList(
-            _Stage([widths[i] + pos_channels, *local_channels[i]], centres[i], r[i], k)
-            for i in range(len(centres))
+            _Stage([widths[i] + pos_channels, *local_channels[i]], num_samples[i], r[i], k)
+            for i in range(len(num_samples))
         )
+        if head_channels is None and level == "set":
+            head_channels = (256,)
         self.build_top(widths[1:], global_channels, decoder_channels, head_channels, dropout)
 
     def stem(self, x: Tensor) -> Tensor:

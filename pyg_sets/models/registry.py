@@ -47,8 +47,9 @@ def create_model(name: str, in_channels: int, out_channels: int, **options: Any)
     torch.Size([2, 10])
     """
     cls = model_class(name)
-    known = list(inspect.signature(cls).parameters)[2:]
-    if unknown := sorted(set(options) - set(known)):
+    parameters = inspect.signature(cls).parameters
+    known, open_ended = [*parameters][2:], any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if not open_ended and (unknown := sorted(set(options) - set(known))):
         raise ValueError(f"{name} has no option {unknown[0]!r}: it takes {', '.join(known)}")
     model = cls(in_channels, out_channels, **{**_MODELS[name][1], **options})
     model.name = name

@@ -12,6 +12,7 @@ from pyg_sets.nn.context import layout_with, with_context
 from pyg_sets.nn.dense import Dense, check_channels, join
 from pyg_sets.nn.set_norm import SetNorm
 from pyg_sets.ops.pooling import check_reduction
+from pyg_sets.ops.residual import add_residual
 
 
 class Stage(nn.Module):
@@ -80,7 +81,7 @@ class Stage(nn.Module):
         """The new elements and the next context."""
         sets = layout_with(context, x, batch, ptr, size)
         y, _ = self._run(None, x, sets, context)
-        y = y if self.skip is None else y + self.skip(x)
+        y = y if self.skip is None else add_residual(self.skip(x), y)
         return y, ops.pool(y, sets, self.reduce)
 
     def pool(self, x: Tensor, batch: Sets = None, *, context: Tensor | None = None) -> Tensor:

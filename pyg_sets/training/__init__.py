@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pyg_sets.training.growth import fit_grown, grow_for, old_and_new_scores
     from pyg_sets.training.growth_runs import GrowthRun, train_grown
     from pyg_sets.training.runs import Run, train
+from pyg_sets.training.whitening import WhitenedAdamW
 
 __all__ = [
     "FitResult",
@@ -25,6 +26,7 @@ __all__ = [
     "Predictions",
     "Recipe",
     "Run",
+    "WhitenedAdamW",
     "cross_entropy",
     "embed",
     "evaluate",

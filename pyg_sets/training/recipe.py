@@ -1,14 +1,22 @@
 """The settings that decide a run's result, and the optimiser and schedule that follow from them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
 import torch
 from torch.nn import Module
+from torch_geometric.data import Data
+
+from pyg_sets.models import PointNet2Lite, SetModel
+from pyg_sets.training.whitening import WhitenedAdamW
 
 DEFAULT_EPOCHS = 100
+DEFAULT_LR, WHITENED_LR = 2e-3, 6e-3
+CLOUD_SMOOTHING = 0.2
 _WARM_UP = 0.03
+# The shorter side of a matrix that is worth whitening.
+_WHITENED_SIDES = range(16, 1025)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +27,12 @@ class Recipe:
         epochs: Passes over the training data; 100 without ``minutes``.
         minutes: A budget of training time in place of ``epochs``. The schedule fits it.
         batch_size: The most sets in one step of one process.
-        lr: The peak learning rate.
-        weight_decay: AdamW's decay of matrices. Biases and norms have none.
-        label_smoothing: The share of each label that is spread over all classes.
+        whiten: Train hidden matrices with :class:`WhitenedAdamW`'s rule, which needs fewer steps.
+            By default only ``pointnet2_lite`` does.
+        lr: The peak learning rate: by default 0.002, or 0.006 with ``whiten``.
+        weight_decay: The decay of matrices. Biases and norms have none.
+        label_smoothing: The share of each label that is spread over all classes: by default 0.2
+            for sets with ``pos``, and 0 for others.
         subsample: Train on this many random elements of each set, and on whole sets for the last
             15% of the run. 0 turns it off. By default, flat models that classify clouds take a
             quarter of the usual cloud, and at least 256 points.
@@ -31,9 +42,10 @@ class Recipe:
     epochs: int | None = None
     minutes: float | None = None
     batch_size: int = 32
-    lr: float = 2e-3
+    whiten: bool | None = None
+    lr: float | None = None
     weight_decay: float = 0.05
-    label_smoothing: float = 0.2
+    label_smoothing: float | None = None
     subsample: int | None = None
     seed: int | None = None
 
@@ -42,6 +54,8 @@ class Recipe:
             raise ValueError("give epochs or minutes, not both")
         if self.epochs is None and self.minutes is None:
             object.__setattr__(self, "epochs", DEFAULT_EPOCHS)
+        if not isinstance(self.whiten, bool | None):
+            raise ValueError(f"whiten must be True or False, got {self.whiten!r}")
         rules = [
             ("epochs", Integral, lambda v: v >= 1, "a whole number of 1 or more"),
             ("minutes", Real, lambda v: 0 < v < math.inf, "a number above 0"),
@@ -54,7 +68,7 @@ class Recipe:
         ]
         for name, kind, allowed, expected in rules:
             value = getattr(self, name)
-            if value is None and name in ("epochs", "minutes", "subsample", "seed"):
+            if value is None and getattr(Recipe, name) is None:
                 continue
             if isinstance(value, bool) or not (isinstance(value, kind) and allowed(value)):
                 raise ValueError(f"{name} must be {expected}, got {value!r}")
@@ -62,15 +76,36 @@ class Recipe:
             object.__setattr__(self, name, (int if kind is Integral else float)(str(value)))
 
 
-def make_optimizer(model: Module, recipe: Recipe, *, fused: bool = True) -> torch.optim.AdamW:
+def for_model(recipe: Recipe, model: Module) -> Recipe:
+    """``recipe`` with the ``whiten`` and ``lr`` that it left to the model."""
+    whiten = isinstance(model, PointNet2Lite) if recipe.whiten is None else recipe.whiten
+    return replace(recipe, whiten=whiten, lr=recipe.lr or (WHITENED_LR if whiten else DEFAULT_LR))
+
+
+def smoothing_for(given: float | None, sample: Data) -> float:
+    """Smoothing caps the probabilities that a model gives, so only clouds get it unasked."""
+    if given is not None:
+        return given
+    return CLOUD_SMOOTHING if "pos" in sample else 0.0
+
+
+def make_optimizer(model: Module, recipe: Recipe, *, fused: bool = True) -> torch.optim.Optimizer:
     """The default optimiser, over the parameters that require a gradient."""
+    recipe = for_model(recipe, model)
+    assert recipe.lr is not None
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise ValueError("the model has no parameter that requires a gradient: nothing to train")
+    output = model.head[-1].linear.weight if isinstance(model, SetModel) else None
+    hidden = [p for p in trained if recipe.whiten and p.dim() == 2 and p is not output]
+    whitened = dict.fromkeys(p for p in hidden if min(p.shape) in _WHITENED_SIDES)
+    decay = {"weight_decay": recipe.weight_decay}
     groups = [
-        {"params": [p for p in trained if p.dim() > 1], "weight_decay": recipe.weight_decay},
+        {"params": [p for p in trained if p.dim() > 1 and p not in whitened], **decay},
         {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
     ]
+    if recipe.whiten:
+        return WhitenedAdamW([*groups, {"params": [*whitened], "whiten": True, **decay}], recipe.lr)
     return torch.optim.AdamW(groups, lr=recipe.lr, fused=fused)
 
 

@@ -22,7 +22,7 @@ from pyg_sets.training.inference import report_skipped
 from pyg_sets.training.pictures import run_pictures
 from pyg_sets.training.recipe import Recipe
 
-DEFAULT_MODELS = {"clouds": "pointnet_vanilla", "bags": "attention_mil"}
+DEFAULT_MODELS = {"clouds": "pointnet2_lite", "bags": "attention_mil"}
 DEMO_MINUTES = 0.5
 
 RECIPE_OPTIONS = {field.name for field in fields(Recipe)}
@@ -95,12 +95,18 @@ def train(
     splits = open_data(settings.get("data") if data is None else data, **reading)
     if is_first_process():
         report_skipped(splits.skipped)
-    name = settings.setdefault("model", DEFAULT_MODELS[splits.schema.kind])
+    name = settings.setdefault("model", default_model(splits.schema))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings["seed"])
         network = model_for(splits.schema, name, **settings.get("model_options", {}))
     fitting = fit_options(settings, splits)
     return run_in(folder, network, splits, kept_settings(settings), pictures=pictures, **fitting)
+
+
+def default_model(schema: Schema) -> str:
+    """The model that :func:`train` takes unasked. Radii suit only clouds that were scaled."""
+    unscaled = schema.kind == "clouds" and schema.normalize == "none"
+    return "pointnet_vanilla" if unscaled else DEFAULT_MODELS[schema.kind]
 
 
 def model_for(schema: Schema, name: str, **options: Any) -> SetModel:

@@ -48,6 +48,7 @@ def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYG_SETS_CACHE", str(folder / "cache"))
         arguments = [str(folder / "old"), f"--out={folder / 'run'}", *WIDTHS, *RECIPE]
+        arguments.append("--model=pointnet_vanilla")
         assert main(["train", *arguments, "--epochs=20"]) == 0
         yield folder
 

@@ -7,7 +7,7 @@ from torch_geometric.data import Data
 import pyg_sets
 
 SMALL = {"local_channels": [8], "global_channels": [16], "head_channels": [16]}
-SMALL_ARGUMENTS = [f"--option={name}={value}" for name, value in SMALL.items()]
+SMALL_ARGUMENTS = ["--model=pointnet_vanilla", *(f"--option={k}={v}" for k, v in SMALL.items())]
 AXES = {"disc": (1, 1, 0.05), "rod": (0.05, 0.05, 1), "wall": (1, 0.05, 1)}
 
 

@@ -13,7 +13,7 @@ from pyg_sets.training import embed, evaluate, fit, predict, schema_of, train
 from tests.training.samples import AXES, SMALL, assert_same_weights, write_bags, write_clouds
 
 QUICK = {"pictures": False, "progress": False}
-TINY = {"model_options": SMALL, "epochs": 1, **QUICK}
+TINY = {"model": "pointnet_vanilla", "model_options": SMALL, "epochs": 1, **QUICK}
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +25,14 @@ def _in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def folder(tmp_path):
     return write_clouds(tmp_path / "scans")
+
+
+@pytest.mark.parametrize(
+    ("normalize", "name"), [(None, "pointnet2_lite"), ("none", "pointnet_vanilla")]
+)
+def test_the_default_model_has_radii_only_for_clouds_of_a_known_scale(normalize, name, folder):
+    options = {} if normalize is None else {"normalize": normalize}
+    assert train(folder, epochs=1, **options, **QUICK).model.name == name
 
 
 def pictures(run):
@@ -151,7 +159,8 @@ def test_sets_of_categories_are_told_apart_under_the_same_ids():
 
 def test_default_folders_are_numbered_and_the_seed_fixes_the_weights(folder):
     first, second = train(folder, **TINY), train(folder, **TINY)
-    assert [run.folder.as_posix() for run in (first, second)] == ["runs/scans", "runs/scans-2"]
+    name = "runs/scans-pointnet_vanilla"
+    assert [run.folder.as_posix() for run in (first, second)] == [name, f"{name}-2"]
     assert_same_weights(first.model, second.model)
     assert train(folder, resume=True, **QUICK).folder == second.folder
 
