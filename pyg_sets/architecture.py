@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 # These change no output in eval mode.
 _PASSING = {"training", "momentum", "dropout", "p", "inplace", "radius_checked", "name"}
@@ -36,5 +37,17 @@ def _description(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield path, "BatchNorm" if "BatchNorm" in kind.__name__ else kind.__name__
         if kind.__module__.partition(".")[0] in _KNOWN_PACKAGES:
             for name, value in vars(module).items():
-                if isinstance(value, int | float | str) and name[0] != "_" and name not in _PASSING:
-                    yield f"{path}.{name}".lstrip("."), value
+                if name[0] != "_" and name not in _PASSING and (text := _setting(value)):
+                    yield f"{path}.{name}".lstrip("."), text
+
+
+def _setting(value: Any) -> str | None:
+    """A number, a word, ``None`` or a list of those as text, whichever library's type it has."""
+    if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, list | tuple):
+        entries = [*map(_setting, value)]
+        return None if None in entries else f"[{', '.join(map(str, entries))}]"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return str(value) if value is None or isinstance(value, int | str) else None

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors
 import safetensors.torch
@@ -193,3 +194,21 @@ def test_a_head_of_another_kind_is_named():
     model.head = torch.nn.Linear(16, 3)
     with pytest.raises(TypeError, match=r"head must be a pyg_sets\.nn\.SharedMLP, got Linear"):
         model(from_list([torch.rand(5, 3)], key="pos"))
+
+
+def test_options_may_be_numbers_of_numpy(path):
+    options = {"k": np.int32(4), "r": [np.float32(0.3)] * 3, "global_channels": [np.int64(8)]}
+    model = pyg_sets.create_model("pointnet2_lite", np.int64(3), np.int64(2), **options)
+    pyg_sets.save(pyg_sets.extend(model, outputs=1), path)
+    pyg_sets.save(model, path)
+    assert pyg_sets.load(path).out_channels == 2
+
+
+def test_a_changed_list_or_a_setting_that_was_none_is_not_lost(path):
+    staged = pyg_sets.create_model("context", 3, 2)
+    staged.network.sources = [0, 1, 1]
+    nearest = pyg_sets.create_model("pointnet2_ssg", 3, 2, r=[[None], [None]])
+    nearest.levels[0].scales[0].r = 0.1
+    for model, message in ((staged, r"sources is \[0, 1, 1\]"), (nearest, r"r is 0\.1")):
+        with pytest.raises(ValueError, match=message):
+            pyg_sets.save(model, path)

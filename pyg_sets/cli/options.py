@@ -93,12 +93,12 @@ RECIPE: Options = {
     "--minutes": value("M", "a budget of training time, in place of --epochs", float),
     "--seed": value("S", "for the weights, the order and the augmentation (default: 0)", int),
     "--batch-size": value("N", "sets per step and process (default: 32)", int),
-    "--whiten": flag("whiten the updates of matrices (default: for pointnet2_lite)", _EITHER),
+    "--whiten": flag("whiten the updates of matrices (default: for a new pointnet2_lite)", _EITHER),
     "--lr": value("RATE", "the peak learning rate (default: 0.002, or 0.006 whitened)", float),
     "--weight-decay": value("W", "default: 0.05", float),
     "--label-smoothing": value("E", "default: 0.2 for clouds, and 0 for bags", float),
     "--subsample": value("N", "random elements per set for most of the run; 0 for all", int),
-    "--no-augment": flag("do not stretch and shift clouds", "store_false", dest="augment"),
+    "--no-augment": flag("do not stretch clouds", "store_false", dest="augment"),
     "--rotate": value("DEGREES", "also turn clouds about their upright axis", float),
 }
 READING: Options = {

@@ -21,6 +21,7 @@ SKETCH = np.dtype([("size", "<u4"), ("waves", "<i2", _WAVES)])
 _FREQUENCIES = {"pos": 6.0, "normal": 1.0, "x": 1.0}
 # Sets of fewer numbers come close to each other by chance.
 _FEWEST_NUMBERS = 32
+_FALSE_MATCHES = 1e-3
 
 
 def fingerprints(starts: np.ndarray, inputs: Mapping[str, Tensor]) -> np.ndarray:
@@ -57,17 +58,31 @@ def sketches(starts: np.ndarray, inputs: Mapping[str, Tensor]) -> np.ndarray:
 def near_copies(found: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Which sketches are close to a ``known`` one of their size, and far closer than to the next.
 
-    The second test keeps apart sets that all look alike, such as poses of one template.
+    Among sets that vary in ``d`` ways, a new one is ``t`` times closer to its nearest than to the
+    next with probability ``tᵈ``. The known sets show ``d``, which sets how much closer is needed.
     """
-    copies = np.zeros(len(found), bool)
+    gaps = np.full(len(found), np.inf)
     for size in np.intersect1d(found["size"], known["size"][known["size"] > 0]):
-        others, rows = _waves(known[known["size"] == size]), np.flatnonzero(found["size"] == size)
-        for part in np.array_split(rows, min(len(rows), 1 + len(rows) * len(others) // 2**22)):
-            distances = torch.cdist(_waves(found[part]), others) / _WAVES**0.5
-            padded = torch.nn.functional.pad(distances, (0, 1), value=torch.inf)
-            first, second = padded.topk(2, largest=False).values.numpy().T
-            copies[part] = (first < 0.005 + 0.1 / size**0.5) & (first < second / 4)
+        rows = found["size"] == size
+        gaps[rows] = _nearest(found[rows], known[known["size"] == size], 1)[0]
+    copies = gaps < 0.005 + 0.1 / np.sqrt(found["size"].clip(1))
+    if copies.any():
+        _, first, second = _nearest(known[:: len(known) // 256 + 1], known, 3)
+        usual = np.median(first / second.clip(1e-9)) if len(known) > 2 else 1.0  # It is 2^(−1/d).
+        ratio = min(usual ** -np.log2(_FALSE_MATCHES), 1 / 4)
+        copies[copies] = gaps[copies] < ratio * _nearest(found[copies], known, 2)[1]
     return copies
+
+
+def _nearest(found: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
+    """``[count, found]``: the distances to the nearest known sketches; infinite past the last."""
+    others, parts = _waves(known), min(len(found), 1 + len(found) * len(known) // 2**22)
+    distances = (torch.cdist(_waves(part), others) for part in np.array_split(found, parts))
+    padded = (torch.nn.functional.pad(part, (0, count), value=torch.inf) for part in distances)
+    return (
+        torch.cat([part.topk(count, largest=False).values for part in padded]).numpy().T
+        / _WAVES**0.5
+    )
 
 
 def packed(*groups: np.ndarray) -> str:

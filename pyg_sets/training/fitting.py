@@ -79,8 +79,8 @@ def fit(
         val: Data to score after each epoch. It never changes the weights.
         loss: ``loss(model, batch)`` in place of :func:`task_loss`.
         optimizer: In place of :func:`make_optimizer`. Its learning rates are the schedule's peaks.
-        augment: A function of a whole batch, run on the device. ``True`` stretches and shifts
-            clouds that are to be classified; ``False`` changes nothing.
+        augment: A function of a whole batch, run on the device. ``True`` stretches clouds
+            that are to be classified; ``False`` changes nothing.
         callbacks: Lightning callbacks. They can monitor ``loss`` and the ``val_`` scores.
         checkpoint: A file that keeps the state of the run.
         resume: Go on from ``checkpoint``, if it has been written.
@@ -188,13 +188,13 @@ def _default_subsample(model: SetModel, sample: Batch) -> int:
 
 
 def default_augment(train: Any, rotate: float = 0) -> Augment | None:
-    """Stretch and shift clouds that are to be classified, and turn any by up to ``rotate``."""
+    """Stretch clouds that are to be classified, and turn any by up to ``rotate``."""
     schema = train.schema if isinstance(train, SetDataset) else None
     axis = schema.up_axis if schema else 2
     # A regression target, or the class of a cloud that kept its size, may be that very size.
     if _classifies_clouds(fetch(train, [0])) and (schema is None or schema.normalize == "set"):
         return Augment(rotate=rotate, axis=axis)
-    return Augment(scale=None, shift=0, rotate=rotate, axis=axis) if rotate else None
+    return Augment(scale=None, rotate=rotate, axis=axis) if rotate else None
 
 
 def _check_channels(model: SetModel, train: SetDataset) -> None:

@@ -96,7 +96,7 @@ def make_optimizer(model: Module, recipe: Recipe, *, fused: bool = True) -> torc
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise ValueError("the model has no parameter that requires a gradient: nothing to train")
-    output = model.head[-1].linear.weight if isinstance(model, SetModel) else None
+    output = model.fused("head")[-1].linear.weight if isinstance(model, SetModel) else None
     hidden = [p for p in trained if recipe.whiten and p.dim() == 2 and p is not output]
     whitened = dict.fromkeys(p for p in hidden if min(p.shape) in _WHITENED_SIDES)
     decay = {"weight_decay": recipe.weight_decay}

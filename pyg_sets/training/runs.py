@@ -24,6 +24,8 @@ from pyg_sets.training.recipe import Recipe
 
 DEFAULT_MODELS = {"clouds": "pointnet2_lite", "bags": "attention_mil"}
 DEMO_MINUTES = 0.5
+# Up to this size, the balls of `pointnet2_lite` hold nearly every point of a cloud.
+_READ_WHOLE = 1024
 
 RECIPE_OPTIONS = {field.name for field in fields(Recipe)}
 FIT_OPTIONS = set(inspect.signature(fit).parameters) - {"model", "train", "val", "checkpoint"}
@@ -95,7 +97,7 @@ def train(
     splits = open_data(settings.get("data") if data is None else data, **reading)
     if is_first_process():
         report_skipped(splits.skipped)
-    name = settings.setdefault("model", default_model(splits.schema))
+    name = settings.setdefault("model", default_model(splits))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings["seed"])
         network = model_for(splits.schema, name, **settings.get("model_options", {}))
@@ -103,10 +105,17 @@ def train(
     return run_in(folder, network, splits, kept_settings(settings), pictures=pictures, **fitting)
 
 
-def default_model(schema: Schema) -> str:
-    """The model that :func:`train` takes unasked. Radii suit only clouds that were scaled."""
-    unscaled = schema.kind == "clouds" and schema.normalize == "none"
-    return "pointnet_vanilla" if unscaled else DEFAULT_MODELS[schema.kind]
+def default_model(splits: Splits) -> str:
+    """The model that :func:`train` takes unasked.
+
+    Balls suit only scaled clouds of few dimensions. And they read a sample of a large cloud, which
+    shows its shape but can miss a rare value of a feature.
+    """
+    schema, largest = splits.schema, splits.train.sizes.max() if splits.train else 0
+    unsuited = schema.normalize == "none" or schema.pos_channels > 3
+    sampled = schema.features and schema.task != "element" and largest > _READ_WHOLE
+    flat = schema.kind == "clouds" and (unsuited or sampled)
+    return "pointnet_vanilla" if flat else DEFAULT_MODELS[schema.kind]
 
 
 def model_for(schema: Schema, name: str, **options: Any) -> SetModel:

@@ -20,6 +20,9 @@ from pyg_sets.training.recipe import Recipe, lr_factor
 _STEPS_BETWEEN_READS = 50
 # Running statistics forget a batch within about this share of the run.
 _NORM_MEMORY = 0.08
+# The statistics of fewer sets than this say which sets they are, which eval mode never learns.
+_FEWEST_SETS = 4
+_OWN_STATISTICS_SHARE = 0.1
 
 
 class Schedule(Callback):
@@ -110,7 +113,8 @@ class NormMomentum(Callback):
     """Keeps batch norm's running statistics up with the weights in a short run.
 
     With the usual momentum they hold their starting values, or those of far earlier weights, and a
-    run of a few dozen steps would score as if it had learnt nothing.
+    run of a few dozen steps would score as if it had learnt nothing. With batches of very few
+    sets, most of the run trains on the running statistics, as the model will be used.
     """
 
     def __init__(self, model: Module, schedule: Schedule) -> None:
@@ -128,11 +132,14 @@ class NormMomentum(Callback):
 
     def on_train_batch_start(self, *_: Any) -> None:
         step, fraction = self._schedule.step, self._schedule.fraction
+        small = self._schedule.recipe.batch_size < _FEWEST_SETS
         least = -math.expm1(-fraction / max(step, 1) / _NORM_MEMORY)
         for norm, momentum in self._momenta.items():
             plain_mean = 1 / (step + 1) if norm in self._new else 0
             if norm.momentum != (wanted := max(momentum, least, plain_mean)):
                 norm.momentum = wanted
+            if small and fraction >= _OWN_STATISTICS_SHARE:
+                norm.training = False
 
     def restore(self) -> None:
         for norm, momentum in self._momenta.items():

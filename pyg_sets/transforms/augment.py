@@ -128,7 +128,7 @@ class Augment(_Random):
         num_points: int | None = None,
         *,
         scale: tuple[float, float] | None = (0.8, 1.25),
-        shift: float = 0.1,
+        shift: float = 0,
         rotate: float = 0,
         axis: int | None = 2,
         jitter: float = 0,

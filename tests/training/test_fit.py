@@ -356,3 +356,10 @@ def test_only_flat_classifiers_train_on_subsets(name, options, points):
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         fit(small_model(), clouds(), **options)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_batches_of_very_few_sets_give_a_model_that_works_in_eval_mode(batch_size):
+    model = small_model(dropout=0.0)
+    fit(model, clouds(24), epochs=12, batch_size=batch_size, lr=0.01, seed=0, progress=False)
+    assert evaluate(model, clouds(30, seed=1))["accuracy"] > 0.9

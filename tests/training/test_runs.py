@@ -35,6 +35,14 @@ def test_the_default_model_has_radii_only_for_clouds_of_a_known_scale(normalize,
     assert train(folder, epochs=1, **options, **QUICK).model.name == name
 
 
+@pytest.mark.parametrize(("size", "axes"), [(1100, "ab"), (10, "abcd")])
+def test_the_default_model_reads_every_feature_value_and_many_coordinates(size, axes):
+    columns = dict(zip("abcd", np.random.default_rng(0).normal(size=(4, 6 * size)), strict=True))
+    table = {"set": np.arange(6).repeat(size), "label": np.tile([*"uv"], 3).repeat(size), **columns}
+    options = {"set_column": "set", "label_column": "label", "pos_columns": [*axes]}
+    assert train(table, epochs=1, **options, **QUICK).model.name == "pointnet_vanilla"
+
+
 def pictures(run):
     return sorted(path.stem for path in run.folder.glob("*.png"))
 

@@ -94,9 +94,9 @@ def _deal(cells: Any, ends: Any, rows: Any) -> float:
         total += ends[cell]
         ends[cell] = total
     for row in range(len(cells)):
-        cell = np.uint32(cells[row] + 1)
-        rows[np.uint32(ends[cell])] = row
-        ends[cell] += 1
+        home = np.uint32(cells[row] + 1)
+        rows[np.uint32(ends[home])] = row
+        ends[home] += 1
     for slot in range(len(cells), len(rows)):
         rows[slot] = -1
     return crowding
@@ -117,7 +117,8 @@ def _gather_tiles(pos: Any, rows: Any, tiles: Any) -> None:
 def _lowest(hits: Any, found: int, k: int, size: int, kept: Any) -> int:
     """Copy to ``kept`` the rows below a bound that leaves from ``k`` to about twice as many."""
     # Rows in canonical order are spread evenly, so the first guess seldom misses.
-    low, high, bound = 0, size, min(size, np.int64(size * (k + 2 * np.sqrt(k)) / max(found, 1)) + 1)
+    guess = int(size * (k + 2 * np.sqrt(k)) / max(found, 1)) + 1
+    low, high, bound = 0, size, min(size, guess)
     while True:
         count = np.int64(0)
         for i in range(0, found, LANES):
@@ -151,7 +152,7 @@ def _search_centres(
     room += 3 * LANES
     hits, kept, ranks = np.empty(room, np.int32), np.empty(room, np.int32), np.empty(room, np.int32)
     for row in visit:
-        centre, found, done = leading(centres, row), np.int64(0), np.int64(0)
+        centre, found, done = leading(centres, row), np.int64(0), 0
         x, y, z = _cell(centres, row, low, scale, shape)
         for i in range(max(x - 1, 0), min(x + 2, shape[0])):
             for j in range(max(y - 1, 0), min(y + 2, shape[1])):
