@@ -36,7 +36,7 @@ def main(argv=None):
         data = open_data(rows, set_column="bag", label_column="label")
         model = pyg_sets.create_model("attention_mil", data.schema.in_channels, 2, **network)
         options = {"epochs": args.epochs, "lr": args.lr, "batch_size": 16, "progress": False}
-        fit(model, data.train, label_smoothing=0.2, device=args.device, **options)
+        fit(model, data.train, device=args.device, **options)
 
         accuracy = evaluate(model, data.test)["accuracy"]
         print(f"fold {number + 1:>2}  accuracy {accuracy:.3f} on {len(held_out)} bags")

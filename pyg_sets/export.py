@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from pyg_sets.data import SetLayout
+from pyg_sets.data.tracing import is_exporting
 from pyg_sets.models import SetModel
 
 __all__ = ["TensorModel", "export"]
@@ -23,7 +24,7 @@ class TensorModel(nn.Module):
         self.training = model.training
 
     def forward(self, x: Tensor, sizes: Tensor, condition: Tensor | None = None) -> Tensor:
-        if not torch.compiler.is_exporting():
+        if not is_exporting():
             sets = SetLayout.of(x, SetLayout.from_sizes(sizes, x.device))
             return self.model.compute(x, sets, condition)[0]
         if self.model.training:

@@ -28,6 +28,7 @@ from torch_geometric.nn import SAGEConv, aggr
 from trimesh.exchange import obj, ply, stl
 
 from pyg_sets.data import from_list
+from pyg_sets.data.tracing import is_exporting
 from pyg_sets.datasets.fingerprints import MOST_KEPT, SKETCH
 from pyg_sets.ops.cpu.simd import load_first, store_first
 
@@ -89,6 +90,16 @@ def test_checks_survive_export():
     assert len(program(torch.tensor([4, 1]))) == 5
     with pytest.raises(RuntimeError, match="negative"):
         program(torch.tensor([4, -1]))
+
+
+def test_compiling_is_told_from_exporting():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + is_exporting()
+
+    zero = torch.zeros(())
+    assert torch.compile(Probe(), backend="eager", fullgraph=True)(zero) == 0
+    assert torch.export.export(Probe(), (zero,)).module()(zero) == 1
 
 
 def test_a_compiled_module_holds_the_original():

@@ -96,7 +96,7 @@ RECIPE: Options = {
     "--whiten": flag("whiten the updates of matrices (default: for a new pointnet2_lite)", _EITHER),
     "--lr": value("RATE", "the peak learning rate (default: 0.002, or 0.006 whitened)", float),
     "--weight-decay": value("W", "default: 0.05", float),
-    "--label-smoothing": value("E", "default: 0.2 for clouds, and 0 for bags", float),
+    "--label-smoothing": value("E", "default: 0.2", float),
     "--subsample": value("N", "random elements per set for most of the run; 0 for all", int),
     "--no-augment": flag("do not stretch clouds", "store_false", dest="augment"),
     "--rotate": value("DEGREES", "also turn clouds about their upright axis", float),

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_sets.data.tracing import is_exporting
+
 MAX_SETS = 100_000_000
 MAX_TRACED_SIZE = 2**30
 
@@ -155,7 +157,7 @@ class SetLayout:
     @property
     def batch(self) -> Tensor:
         """The set of each row, in the caller's row order."""
-        if self._batch is None and self.equal_size and torch.compiler.is_exporting():
+        if self._batch is None and self.equal_size and is_exporting():
             self._batch = torch.arange(self.num_elements, device=self.device) // self.equal_size
         if self._batch is None:
             # It is kept, and may serve a training step later.

@@ -274,8 +274,10 @@ class MultiScaleSetAbstraction(nn.Module):
     def abstract(self, points: Points) -> Points:
         """As :meth:`SetAbstraction.abstract`."""
         scales: list[SetAbstraction] = list(self.scales)  # type: ignore[arg-type]
-        centres = scales[0].sample(points)
-        return centres._replace(x=join(*[scale.summarise(points, centres) for scale in scales]))
+        centres, parts = scales[0].sample(points), []
+        for scale in scales:  # Torch 2.11 cannot compile a comprehension over these tuples.
+            parts.append(scale.summarise(points, centres))
+        return centres._replace(x=join(*parts))
 
 
 def _training(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from pyg_sets import ops
 from pyg_sets.data import SetLayout, Sets
+from pyg_sets.data.tracing import is_exporting
 from pyg_sets.nn.dense import SharedMLP
 from pyg_sets.ops.backend import without_autocast
 from pyg_sets.ops.library import at_least_float32
@@ -67,6 +68,5 @@ def orthogonality_penalty(matrices: Tensor) -> Tensor:
     with without_autocast(matrices):
         matrices = at_least_float32(matrices)
         identity = torch.eye(matrices.size(1), dtype=matrices.dtype, device=matrices.device)
-        return (identity - matrices @ matrices.mT).square().sum() / torch.sym_max(
-            matrices.size(0), 1
-        )
+        larger = torch.sym_max if is_exporting() else max
+        return (identity - matrices @ matrices.mT).square().sum() / larger(matrices.size(0), 1)

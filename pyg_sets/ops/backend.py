@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from pyg_sets.data.tracing import is_exporting
+
 _portable = False
 
 # Whether linear + max on CUDA runs as one Triton kernel. It is off until a card has timed it.
@@ -17,7 +19,7 @@ fused_cuda = os.environ.get("PYG_SETS_FUSED_CUDA") == "1"
 
 def use_kernels(x: Tensor) -> bool:
     """Whether ``x``, widened to at least float32, goes to the Numba kernels."""
-    return x.is_cpu and x.is_floating_point() and not (_portable or torch.compiler.is_exporting())
+    return x.is_cpu and x.is_floating_point() and not (_portable or is_exporting())
 
 
 def use_fused_cuda(x: Tensor) -> bool:
@@ -53,7 +55,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
         t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     ):
         raise RuntimeError("fused operations have no forward-mode derivative: use torch.autograd")
-    recording = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    recording = torch.is_grad_enabled() and not is_exporting()
     return recording and any(t is not None and t.requires_grad for t in tensors)
 
 

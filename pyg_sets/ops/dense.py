@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pyg_sets.data import SetLayout, Sets
+from pyg_sets.data.tracing import is_exporting
 from pyg_sets.ops.affine import affine, affine_max
 from pyg_sets.ops.backend import in_autocast, use_kernels, without_autocast
 from pyg_sets.ops.cpu.simd_activations import TANH
@@ -192,7 +193,7 @@ def _check(
 
 def _large(x: Tensor, weight: Tensor, pooled: bool = False, statistics: bool = False) -> bool:
     """Whether fusing repays its fixed cost."""
-    if torch.compiler.is_exporting():  # The plain form suits every size and every runtime.
+    if is_exporting():  # The plain form suits every size and every runtime.
         return False
     rows, channels = x.shape
     if rows < _FEWEST_ROWS or rows < _ROWS_PER_CHANNEL * channels:
@@ -202,7 +203,7 @@ def _large(x: Tensor, weight: Tensor, pooled: bool = False, statistics: bool = F
 
 def _folds(x: Tensor, weight: Tensor, norm: Function, mask: Tensor | None, pooled: bool) -> bool:
     """Whether to fold ``norm`` into the weights."""
-    if type(norm) is not nn.BatchNorm1d or torch.compiler.is_exporting() or x.size(0) == 0:
+    if type(norm) is not nn.BatchNorm1d or is_exporting() or x.size(0) == 0:
         return False
     if not uses_batch_statistics(norm, x.size(0)):
         return _large(x, weight, pooled)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import BatchNorm1d, functional
 
+from pyg_sets.data.tracing import is_exporting
 from pyg_sets.ops.affine import add_rows, moments
 from pyg_sets.ops.backend import use_kernels
 from pyg_sets.ops.cpu import products as kernels
@@ -39,7 +40,7 @@ def uses_batch_statistics(norm: BatchNorm1d, rows: int) -> bool:
 def batch_norm(z: Tensor, norm: BatchNorm1d) -> Tensor:
     """``norm(z)``, also for a single row."""
     mean, variance = norm.running_mean, norm.running_var
-    if torch.compiler.is_exporting() and mean is not None and variance is not None:
+    if is_exporting() and mean is not None and variance is not None:
         return _normalised(z, norm, mean, variance)[1]  # Torch's own branches on the row count.
     if not norm.training or uses_batch_statistics(norm, len(z)):
         return norm(z)

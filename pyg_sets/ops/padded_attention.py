@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyg_sets.data import SetLayout
+from pyg_sets.data.tracing import is_exporting
 
 # CUDA's fused kernels take at most this many sets a call, and heads whose width this divides.
 MOST_SETS = 65_535
@@ -28,7 +29,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, sets: SetLayout, key_sets: SetLayout, scale: float
 ) -> Tensor:
     """As :func:`pyg_sets.ops.attend`, for rows that are grouped by set."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return _exported(q, k, v, sets, key_sets, scale)
     if len(q) == 0 or len(k) == 0:
         return 0 * (q + k.sum(0) + v.sum(0))

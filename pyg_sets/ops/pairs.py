@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pyg_sets.data import SetLayout
+from pyg_sets.data.tracing import is_exporting
 from pyg_sets.ops.backend import needs_grad, refuse_second_derivative, use_kernels
 from pyg_sets.ops.cpu import pair_operators as kernels
 from pyg_sets.ops.dense import Function, _slope
@@ -40,7 +41,7 @@ class Layer(NamedTuple):
 
 def check_pairs(sets: SetLayout, partners: SetLayout, limit: int) -> None:
     """Refuse at once what would run for hours. Sets and their partners go together."""
-    if torch.compiler.is_exporting() or sets.max_size * partners.max_size <= limit:
+    if is_exporting() or sets.max_size * partners.max_size <= limit:
         return
     if (pairs := int((sets.host_sizes * partners.host_sizes).max())) > limit:
         raise ValueError(
@@ -76,7 +77,7 @@ def reduce_pairs(
         return pool(function(left, right), partners, reduce)
 
     limit = max((CPU_TILE if use_kernels(own) else DEVICE_TILE) // (width or 1), 1)
-    if width is None or torch.compiler.is_exporting() or len(own) * sets.max_size <= limit:
+    if width is None or is_exporting() or len(own) * sets.max_size <= limit:
         return sets.unsort(tile(own, other, grouped, 0))
     runs, outs = _runs(grouped, limit), []
     kept = _pair_count(sets, True) <= limit * (_KEPT_TILES if use_kernels(own) else 1)
@@ -133,7 +134,7 @@ def _pairs(
         shape = *left.shape[:2], right.size(2), -1
         partners = SetLayout.equal(own.size(0), right.size(2), device)
         return left.expand(shape), right.expand(shape), partners
-    if torch.compiler.is_exporting():
+    if is_exporting():
         partners = SetLayout.traced(partner_counts(sets, self_pairs)[sets.batch])
     else:
         partners = _partners(sets, self_pairs)

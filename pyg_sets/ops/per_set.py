@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pyg_sets.data import SetLayout, Sets
+from pyg_sets.data.tracing import is_exporting
 from pyg_sets.ops.backend import use_kernels
 
 
@@ -23,11 +24,11 @@ def set_matmul(
             f"expected [elements, a] and [sets, a, b], got {list(x.shape)} and "
             f"{list(matrices.shape)}"
         )
-    if sets.num_sets == 1 and not torch.compiler.is_exporting():
+    if sets.num_sets == 1 and not is_exporting():
         return x @ matrices.squeeze(0)
     if sets.order is None and sets.equal_size is not None:
         return (x.reshape(sets.num_sets, sets.equal_size, x.size(1)) @ matrices).flatten(0, 1)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return (x.unsqueeze(1) @ matrices.index_select(0, sets.batch)).squeeze(1)
     if use_kernels(x) and len(x) > 128 * sets.num_sets and not torch.compiler.is_compiling():
         parts = zip(sets.sort(x).split(sets.host_sizes.tolist()), matrices.unbind(), strict=True)

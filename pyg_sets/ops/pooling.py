@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyg_sets.data import SetLayout, Sets
+from pyg_sets.data.tracing import is_exporting
 from pyg_sets.ops import scatter
 from pyg_sets.ops.backend import needs_grad, use_kernels
 from pyg_sets.ops.cpu import segment
@@ -243,7 +244,7 @@ def _extreme(x: Tensor, sets: SetLayout, reduce: str) -> tuple[Tensor, Tensor]:
 
 
 def _peak(x: Tensor, sets: SetLayout, reduce: str) -> Tensor:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return scatter.exported_extreme(x, sets, reduce)
     return _extreme(x, sets, reduce)[0]
 
@@ -282,7 +283,7 @@ def _offset_rows(
 
 def _set_means(x: Tensor, sets: SetLayout) -> Tensor:
     """Means that are exact where a set is constant: they start from one of its own values."""
-    if torch.compiler.is_exporting() or sets.min_size == 0:
+    if is_exporting() or sets.min_size == 0:
         own = _peak(x.detach(), sets, "max")
     else:
         first = sets.ptr[:-1]

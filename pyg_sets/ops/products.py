@@ -34,7 +34,9 @@ def affine(
     """``leaky_relu((x − centre) weightᵀ + table[index])``; without an index, one table row."""
     offsets = table if index is None else table.index_select(0, index)
     out = torch.addmm(offsets.to(weight.dtype), _centred(x, centre, weight.dtype), weight.T)
-    return out if slope == 1 else functional.leaky_relu_(out, slope)
+    # Compiled, torch 2.11 drops the gradient of a custom function's result that changed in place.
+    in_place = not torch.compiler.is_compiling()
+    return out if slope == 1 else functional.leaky_relu(out, slope, in_place)
 
 
 def affine_max(x: Tensor, centre: Tensor, weight: Tensor, sets: SetLayout) -> tuple[Tensor, Tensor]:

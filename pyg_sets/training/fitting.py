@@ -30,7 +30,7 @@ from pyg_sets.training.checkpoints import (
 from pyg_sets.training.devices import is_first_process, pick_device, placement
 from pyg_sets.training.inference import schema_of
 from pyg_sets.training.module import Loss, SetTraining
-from pyg_sets.training.recipe import Recipe, for_model, make_optimizer, smoothing_for
+from pyg_sets.training.recipe import Recipe, for_model, make_optimizer
 from pyg_sets.training.schedule import NormMomentum, ProgressBar, Schedule
 from pyg_sets.transforms import Augment
 
@@ -104,8 +104,7 @@ def fit(
     recipe, device = Recipe(**recipe_options), pick_device(device)
     options = placement(device, processes)
     sample = fetch(train, np.unique(np.linspace(0, len(train) - 1, 16).astype(int)))
-    smoothing = smoothing_for(recipe.label_smoothing, sample)
-    recipe = replace(for_model(recipe, model), label_smoothing=smoothing)
+    recipe = for_model(recipe, model)
     if recipe.subsample is None:
         recipe = replace(recipe, subsample=_default_subsample(model, sample))
     transform = default_augment(train) if augment is True else augment or None

@@ -31,7 +31,7 @@ from pyg_sets.training.inference import (
     schema_of,
 )
 from pyg_sets.training.losses import check_labels
-from pyg_sets.training.recipe import smoothing_for
+from pyg_sets.training.recipe import Recipe
 from pyg_sets.training.replay import Encoded, Joined, check_grew
 
 # Training follows at once, so new classes need not start far below the old ones.
@@ -130,7 +130,7 @@ def remembering(
     recalled, weight = None, len(absent) / max(len(absent) + int((counts > 0).sum()), 1)
     if freeze and absent and classifies:
         recalled, shares[absent] = _recalled(model, old, train, absent, device), 1
-    smoothing = smoothing_for(options.get("label_smoothing"), train.batch([0]))
+    smoothing = options.get("label_smoothing", Recipe.label_smoothing)
     loss = GrownLoss(model, old, smoothing, distill, shares, recalled, weight)
     # Whitened steps move every direction of a matrix, also those that the new data never uses.
     options = {"whiten": False, **options, "loss": loss}

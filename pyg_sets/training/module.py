@@ -46,7 +46,7 @@ class SetTraining(LightningModule):
         self._optimizer = optimizer
         self._own_loss = loss is not None
         if loss is None:
-            loss = partial(task_loss, label_smoothing=schedule.recipe.label_smoothing or 0.0)
+            loss = partial(task_loss, label_smoothing=schedule.recipe.label_smoothing)
         # In a tuple, so that a loss that is a module, such as a teacher, stays out of the state.
         self._functions = loss, augment
         self._input_dtype = next(model.parameters()).dtype

@@ -6,14 +6,12 @@ from numbers import Integral, Real
 
 import torch
 from torch.nn import Module
-from torch_geometric.data import Data
 
 from pyg_sets.models import PointNet2Lite, SetModel
 from pyg_sets.training.whitening import WhitenedAdamW
 
 DEFAULT_EPOCHS = 100
 DEFAULT_LR, WHITENED_LR = 2e-3, 6e-3
-CLOUD_SMOOTHING = 0.2
 _WARM_UP = 0.03
 # The shorter side of a matrix that is worth whitening.
 _WHITENED_SIDES = range(16, 1025)
@@ -31,8 +29,7 @@ class Recipe:
             By default only ``pointnet2_lite`` does.
         lr: The peak learning rate: by default 0.002, or 0.006 with ``whiten``.
         weight_decay: The decay of matrices. Biases and norms have none.
-        label_smoothing: The share of each label that is spread over all classes: by default 0.2
-            for sets with ``pos``, and 0 for others.
+        label_smoothing: The share of each label that is spread over all classes.
         subsample: Train on this many random elements of each set, and on whole sets for the last
             15% of the run. 0 turns it off. By default, flat models that classify clouds take a
             quarter of the usual cloud, and at least 256 points.
@@ -45,7 +42,7 @@ class Recipe:
     whiten: bool | None = None
     lr: float | None = None
     weight_decay: float = 0.05
-    label_smoothing: float | None = None
+    label_smoothing: float = 0.2
     subsample: int | None = None
     seed: int | None = None
 
@@ -80,13 +77,6 @@ def for_model(recipe: Recipe, model: Module) -> Recipe:
     """``recipe`` with the ``whiten`` and ``lr`` that it left to the model."""
     whiten = isinstance(model, PointNet2Lite) if recipe.whiten is None else recipe.whiten
     return replace(recipe, whiten=whiten, lr=recipe.lr or (WHITENED_LR if whiten else DEFAULT_LR))
-
-
-def smoothing_for(given: float | None, sample: Data) -> float:
-    """Smoothing caps the probabilities that a model gives, so only clouds get it unasked."""
-    if given is not None:
-        return given
-    return CLOUD_SMOOTHING if "pos" in sample else 0.0
 
 
 def make_optimizer(model: Module, recipe: Recipe, *, fused: bool = True) -> torch.optim.Optimizer:

@@ -31,7 +31,8 @@ def interrupt(trainer, module, *_):
         os.kill(os.getpid(), signal.SIGINT)
 
 small = {"local_channels": [8], "global_channels": [16], "head_channels": [16]}
-options = {"model_options": small, "batch_size": 4, "val_fraction": 0.25, "pictures": False}
+options = {"model": "pointnet_vanilla", "model_options": small}
+options |= {"batch_size": 4, "val_fraction": 0.25, "pictures": False}
 if "LOCAL_WORLD_SIZE" in os.environ:
     run = train("scans", out="run", epochs=3, **options)
     try:

@@ -170,7 +170,7 @@ def test_default_folders_are_numbered_and_the_seed_fixes_the_weights(folder):
     name = "runs/scans-pointnet_vanilla"
     assert [run.folder.as_posix() for run in (first, second)] == [name, f"{name}-2"]
     assert_same_weights(first.model, second.model)
-    assert train(folder, resume=True, **QUICK).folder == second.folder
+    assert train(folder, TINY["model"], resume=True, **QUICK).folder == second.folder
 
 
 def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_can_start(folder, tmp_path):

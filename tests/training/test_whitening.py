@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import pyg_sets
-from pyg_sets.data import from_list
 from pyg_sets.grow import carry_optimizer
 from pyg_sets.training import Recipe, WhitenedAdamW, fit, make_optimizer
 from tests.training.samples import clouds, small_model
@@ -80,10 +79,3 @@ def test_the_model_decides_the_default(name, lr):
     assert sum(len(group["params"]) for group in optimizer.param_groups) == len(
         [*model.parameters()]
     )
-
-
-@pytest.mark.parametrize(("key", "smoothing"), [("pos", 0.2), ("x", 0)])
-def test_only_clouds_are_smoothed_by_default(key, smoothing):
-    sets = from_list([torch.randn(5, 3) for _ in range(4)], y=[0, 1, 0, 1], key=key).to_data_list()
-    result = fit(pyg_sets.create_model("simple", 3, 2), sets, epochs=1, progress=False)
-    assert result.recipe.label_smoothing == smoothing

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from pyg_sets.data.layout import SetLayout
+from pyg_sets.data.tracing import is_exporting
 from pyg_sets.ops.backend import use_kernels
 from pyg_sets.ops.geometry.operators import canonical_rows, farthest_rows, neighbour_rows
 from pyg_sets.ops.library import at_least_float32
@@ -77,7 +78,7 @@ def sample_sizes(
     [100, 1, 0]
     """
     most = sample_size(sets.max_size, ratio, num_samples)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         sizes = sets.sizes
         return SetLayout.traced(
             sizes.clamp(max=most)
@@ -121,7 +122,7 @@ def farthest_points(
     """
     pos = _points("pos", pos, sets)
     _check_paired(sets, sample_sets)
-    may_exceed = sample_sets.max_size > sets.min_size and not torch.compiler.is_exporting()
+    may_exceed = sample_sets.max_size > sets.min_size and not is_exporting()
     if may_exceed and (sample_sets.host_sizes > sets.host_sizes).any():
         raise ValueError(
             f"cannot take {sample_sets.host_sizes} samples from sets of {sets.host_sizes} points"
