@@ -17,16 +17,18 @@ import pyg_sets
 from pyg_sets.datasets import open_data
 from pyg_sets.training import evaluate, fit, fit_grown, grow_for
 from pyg_sets.training.replay import few_samples
+from pyg_sets.transforms import Augment
 
 # Chosen with --validate. A step of the head alone is so cheap that large batches pay.
-HEAD = {"head_only": True, "batch_size": 128, "lr": 0.004}
-LAST_LAYER = {"head_only": True, "freeze": True, "lr": 0.008}
+HEAD = {"head_only": True, "augment": False, "batch_size": 128, "lr": 0.004}
+LAST_LAYER = {"head_only": True, "augment": False, "freeze": True, "lr": 0.008}
 
 
 def main(argv=None):
     args = parse(__doc__, argv, old=None, new=None, epochs=12, points=128, old_samples=20, plot="")
     torch.set_num_threads(1)
-    common = {"subsample": 0, "progress": False, "device": args.device}
+    common = {"augment": Augment(shift=0.1), "subsample": 0}
+    common |= {"progress": False, "device": args.device}
     first = open_data(args.old, num_points=args.points, val_fraction=0.15 * args.validate)
     # The old classes keep their ids, and the new ones follow.
     data = open_data(args.new, schema=first.schema, grow=True)

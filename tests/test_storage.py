@@ -56,6 +56,13 @@ def test_a_file_of_format_1_opens_and_answers_as_it_did():
     assert open_data(table, schema=schema_of(model)).test.names == ["s2", "s3"]
 
 
+def test_a_hierarchy_of_format_1_samples_and_groups_as_it_did():
+    clouds = (torch.arange(240.0) ** 2 % 37 / 37).view(2, 40, 3)
+    data = from_list([clouds[0], 0.6 * clouds[1]], key="pos")
+    found = pyg_sets.load(FILES / "format1_hierarchy.safetensors")(data).flatten().tolist()
+    assert found == pytest.approx([0.43361, -0.74466, 0.26378, -0.53829], abs=2e-5)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_dtype_is_kept(dtype, path):
     model = small_model().to(dtype)
