@@ -38,7 +38,7 @@ def write_table(path, header, rows):
 def files(tmp_path_factory):
     """A small stand-in for every file and run that the manual names."""
     home, random = tmp_path_factory.mktemp("manual"), np.random.default_rng(0)
-    old, new = ["scans", "old_data", "ModelNet10_points"], ["new_scans", "new_data"]
+    old, new = ["scans", "old_data", "ModelNet40_points"], ["new_scans", "new_data"]
     for label, folders in {"cup": old, "vase": old, "bowl": new}.items():
         for name in "abc":
             text = "\n".join(" ".join(map(str, row)) for row in random.random((20, 3)))
