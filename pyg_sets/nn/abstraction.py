@@ -192,7 +192,7 @@ class SetAbstraction(MessagePassing):
             step = grouping.centres_per_tile(centres, entries)
             if step < len(centres):
                 tiles = zip(*(rows.split(step) for rows in (centres, *neighbours)), strict=True)
-                mlp = mlp.folded()
+                mlp = mlp.folded() if use_kernels(centres) else mlp
         x, table = points.x, None
         if x is not None and x.size(1) > _WIDEST_GATHER:
             table, x = mlp[0].project(x, centres.size(1)), None

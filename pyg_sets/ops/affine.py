@@ -10,13 +10,10 @@ from pyg_sets.ops import products
 from pyg_sets.ops.backend import (
     needs_grad,
     refuse_second_derivative,
-    use_fused_cuda,
     use_kernels,
     without_autocast,
 )
 from pyg_sets.ops.cpu import products as kernels
-from pyg_sets.ops.cpu.segment import fake_maxima
-from pyg_sets.ops.library import operator
 
 
 def _backend(x: Tensor) -> Any:
@@ -102,18 +99,7 @@ def affine_max(x: Tensor, centre: Tensor, weight: Tensor, sets: SetLayout) -> tu
         return _AffineMax.apply(x, centre, weight, sets)
     if use_kernels(x):
         return kernels.affine_max(x, centre, weight, sets.ptr)
-    if use_fused_cuda(x):
-        return _triton_linear_max(x, centre, weight, sets.ptr, sets.max_size)
     return products.affine_max(x, centre, weight, sets)
-
-
-@operator(lambda x, centre, weight, ptr, largest: fake_maxima(weight, ptr, weight.size(0)))
-def _triton_linear_max(
-    x: Tensor, centre: Tensor, weight: Tensor, ptr: Tensor, largest: int
-) -> tuple[Tensor, Tensor]:
-    from pyg_sets.ops.cuda.linear_max import linear_max
-
-    return linear_max(x, centre, weight, ptr, largest)
 
 
 def add_rows(x: Tensor, index: Tensor, rows: int) -> Tensor:

@@ -1,8 +1,10 @@
-"""The choice between the Numba kernels and the torch code that runs on any device."""
+"""The choice between Numba kernels, Triton kernels and torch code that runs on any device."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,9 +14,13 @@ from torch.autograd import forward_ad
 from pyg_sets.data.tracing import is_exporting
 
 _portable = False
+_cards: dict[int, bool] = {}
 
-# Whether linear + max on CUDA runs as one Triton kernel. It is off until a card has timed it.
-fused_cuda = os.environ.get("PYG_SETS_FUSED_CUDA") == "1"
+
+@cache
+def kernels(package: str, module: str) -> Any:
+    """Imported on first use, so that importing the package loads no compiler."""
+    return import_module(f"pyg_sets.ops.{package}.{module}")
 
 
 def use_kernels(x: Tensor) -> bool:
@@ -22,14 +28,22 @@ def use_kernels(x: Tensor) -> bool:
     return x.is_cpu and x.is_floating_point() and not (_portable or is_exporting())
 
 
-def use_fused_cuda(x: Tensor) -> bool:
-    """Whether the Triton kernel for linear + max takes ``x``."""
-    return fused_cuda and x.is_cuda and x.dtype != torch.float64
+def use_triton(x: Tensor) -> bool:
+    """Whether the products of ``x`` go to the Triton kernels."""
+    return x.is_cuda and not (_portable or is_exporting()) and _has_triton(x.device.index)
+
+
+@torch.compiler.assume_constant_result
+def _has_triton(card: int) -> bool:
+    if card not in _cards:
+        recent = not torch.version.hip and torch.cuda.get_device_capability(card) >= (8, 0)
+        _cards[card] = recent and find_spec("triton") is not None
+    return _cards[card]
 
 
 @contextmanager
 def portable(enabled: bool = True) -> Iterator[None]:
-    """Pool and multiply on the CPU with the torch code that other devices use, in all threads."""
+    """Pool and multiply with the torch code that runs on any device, in all threads."""
     global _portable
     before, _portable = _portable, enabled
     try:

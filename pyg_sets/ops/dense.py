@@ -1,7 +1,7 @@
 """A linear map, a norm and an activation as one operation, with or without a maximum over sets."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from pyg_sets.data import SetLayout, Sets
 from pyg_sets.data.tracing import is_exporting
+from pyg_sets.ops import cuda_layers
 from pyg_sets.ops.affine import affine, affine_max
-from pyg_sets.ops.backend import in_autocast, use_kernels, without_autocast
+from pyg_sets.ops.backend import in_autocast, needs_grad, use_kernels, without_autocast
 from pyg_sets.ops.cpu.simd_activations import TANH
 from pyg_sets.ops.library import at_least_float32
 from pyg_sets.ops.norm import AffineMap, batch_norm, fold, uses_batch_statistics
@@ -23,6 +24,8 @@ _ROWS_PER_CHANNEL = 2
 _FEWEST_ROWS = 128
 # The same for the entries of the product: under a maximum, without one, and with batch statistics.
 FEWEST_ENTRIES = 1 << 16, 1 << 18, 1 << 19
+# Training a layer takes more launches in Triton than in torch, which is quicker below this.
+FEWEST_ON_CARD = 1 << 23
 # A covariance costs the square of the input's width; storing and normalising the output does not.
 _WIDEST_COVARIANCE = 128
 
@@ -66,8 +69,15 @@ def linear(
             [3.]])
     """
     _check(x, weight, bias, lookup, mask)
-    folds = norm is not None and _folds(x, weight, norm, mask, pooled=False)
-    if folds or (_large(x, weight) and use_kernels(x)):
+    if _on_card(x, weight, bias, norm, mask, None if lookup is None else lookup.table, False):
+        slope = _slope(act)
+        out = cuda_layers.linear(
+            x, weight, bias, norm, 1.0 if slope is None else slope, lookup, mask
+        )
+        norm, act = None, act if slope is None else None
+    elif (folds := norm is not None and _folds(x, weight, norm, mask, pooled=False)) or (
+        _large(x, weight) and use_kernels(x)
+    ):
         slope = TANH if type(act) is nn.Tanh and use_kernels(x) else _slope(act)
         slope = slope if folds or norm is None else None
         z, dtype = _map(x, weight, bias, lookup, norm if folds else None, mask)
@@ -148,17 +158,23 @@ def linear_max(
         expected = [sets.num_sets, len(weight)]
         raise ValueError(f"context must have shape {expected}, got {list(context.shape)}")
     fuses = _large(x, weight, True) if norm is None else _folds(x, weight, norm, mask, pooled=True)
-    if not (fuses and _never_falls(act)):
+    on_card = fuses and _on_card(x, weight, bias, norm, mask, context, True)
+    if not (fuses and _never_falls(act)) or (on_card and norm is not None and context is not None):
         lookup = None if context is None else Lookup(context, sets.batch)
         rows = linear(x, weight, bias, norm=norm, act=act, lookup=lookup, mask=mask)
         return pool(rows, sets, return_winners=True) if return_winners else pool(rows, sets)
 
     grouped, mask = sets.grouped(), None if mask is None else sets.sort(mask)
-    lookup = None if context is None else Lookup(context, grouped.batch)
-    z, dtype = _map(sets.sort(x), weight, bias, lookup, norm, mask)
-    with without_autocast(x):
-        out, winners = affine_max(z.x, z.centre, z.weight, grouped)
-    out = (out + z.table).to(dtype)
+    if on_card:
+        out, winners = cuda_layers.linear_max(sets.sort(x), weight, bias, norm, grouped, mask)
+        out = out if context is None else out + context.to(out.dtype)
+        winners = winners.long() if return_winners else winners
+    else:
+        lookup = None if context is None else Lookup(context, grouped.batch)
+        z, dtype = _map(sets.sort(x), weight, bias, lookup, norm, mask)
+        with without_autocast(x):
+            out, winners = affine_max(z.x, z.centre, z.weight, grouped)
+        out = (out + z.table).to(dtype)
     out = out if act is None else act(out)
     if sets.min_size == 0:
         out = out.masked_fill(winners < 0, 0)
@@ -199,6 +215,28 @@ def _large(x: Tensor, weight: Tensor, pooled: bool = False, statistics: bool = F
     if rows < _FEWEST_ROWS or rows < _ROWS_PER_CHANNEL * channels:
         return False
     return rows * weight.size(0) >= FEWEST_ENTRIES[2 if statistics else 0 if pooled else 1]
+
+
+def _on_card(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Any,
+    mask: Tensor | None,
+    table: Tensor | None,
+    pooled: bool,
+) -> bool:
+    """Whether the Triton kernels take this layer, and have any gradients that it needs."""
+    if not cuda_layers.takes(x, weight, bias, norm):
+        return False
+    if norm is not None and norm.training:
+        repays = pooled or x.size(0) * weight.size(0) >= FEWEST_ON_CARD
+        return mask is not None or (repays and _large(x, weight, statistics=True))
+    learnt = (bias,) if norm is None else (norm.weight, norm.bias)
+    differentiable = norm is None and pooled
+    return _large(x, weight, pooled) and (
+        differentiable or not needs_grad(x, weight, table, *learnt)
+    )
 
 
 def _folds(x: Tensor, weight: Tensor, norm: Function, mask: Tensor | None, pooled: bool) -> bool:

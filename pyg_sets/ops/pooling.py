@@ -244,8 +244,9 @@ def _extreme(x: Tensor, sets: SetLayout, reduce: str) -> tuple[Tensor, Tensor]:
 
 
 def _peak(x: Tensor, sets: SetLayout, reduce: str) -> Tensor:
-    if is_exporting():
-        return scatter.exported_extreme(x, sets, reduce)
+    unranked = x.is_floating_point() and not (use_kernels(x) or needs_grad(x))
+    if is_exporting() or (unranked and x.numel()):
+        return scatter.extreme_values(x, sets, reduce)
     return _extreme(x, sets, reduce)[0]
 
 

@@ -54,7 +54,7 @@ def set_extreme(x: Tensor, sets: SetLayout, reduce: str) -> tuple[Tensor, Tensor
     return x.gather(0, winners).masked_fill(empty, 0), winners.masked_fill(empty, -1)
 
 
-def exported_extreme(x: Tensor, sets: SetLayout, reduce: str) -> Tensor:
+def extreme_values(x: Tensor, sets: SetLayout, reduce: str) -> Tensor:
     """The values of :func:`set_extreme` with no branch on a size, and NaNs shown in any runtime."""
     rows = _rows(x, sets)
     if rows is not None:

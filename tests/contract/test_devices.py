@@ -47,20 +47,36 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(case, module, sizes):
 
 
 @needs_card
-@pytest.mark.parametrize("fused", [False, True], ids=["default", "fused"])
-def test_cuda_agrees_with_the_cpu(case, module, fused, monkeypatch):
-    monkeypatch.setattr(backend, "fused_cuda", fused)
+def test_cuda_agrees_with_the_cpu(case, module):
     x, batch = random_sets(SIZES, CHANNELS, dtype=torch.float64)
-    expected = run(case, module.double(), x, batch, len(SIZES))
+    with backend.portable():  # Other tests hold it to the Numba kernels, which are slow to compile.
+        expected = run(case, module.double(), x, batch, len(SIZES))
     actual = run(case, module.cuda(), x.cuda(), batch.cuda(), len(SIZES))
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7, check_device=False)
-    # The fused kernel takes no float64.
+    # The Triton layers take no float64.
     narrow = run(case, module.float(), x.float().cuda(), batch.cuda(), len(SIZES))
     for ours, theirs in zip(narrow, expected, strict=True):
         assert (ours.cpu() - theirs).norm() <= 0.05 * theirs.norm() + 1e-3
     assert_set_function(
         lambda *args: case.call(module, *args), CHANNELS, level=case.level, device="cuda"
     )
+
+
+@needs_card
+@pytest.mark.parametrize("name", ["pointnet-set", "pointnet2_ssg-element", "pointnext_s-set"])
+@pytest.mark.parametrize("backend_name", ["triton", "aot_eager"])
+def test_cuda_training_agrees_with_plain_torch(name, backend_name):
+    case, results = MODELS[name], []
+    x, sets = torch.rand(8 * 200, CHANNELS, device="cuda") / 2, SetLayout.equal(8, 200, "cuda")
+    model = case.build().cuda()
+    for plain, twin in (False, copy.deepcopy(model)), (True, model):
+        if not plain and backend_name != "triton":
+            torch.compiler.reset()
+            twin.compute = torch.compile(twin.compute, backend=backend_name, fullgraph=True)
+        with backend.portable(plain):
+            results.append([*run(case, twin, x, sets, 8), *twin.buffers()])
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).float().norm() <= 0.03 * theirs.float().norm() + 1e-2
 
 
 @needs_card

@@ -21,7 +21,7 @@ from pyg_sets.ops.cuda.tiles import (
     any_size,
     box_distances,
     distances,
-    launch,
+    launch_search,
     lowest_pair,
 )
 
@@ -53,7 +53,7 @@ def neighbours(
     sizes = ptr, centre_ptr, len(ptr) - 1, pos.new_full((1,), squared), k, int(boxed)
     arguments = centres, *sizes, points.low, points.rows, *tiles, *groups, index, count
     options = {"BALL": r is not None, "DIM": pos.size(1), "TILE": TILE, "SLOTS": SLOTS}
-    launch(_search, len(centres), *arguments, **options, num_warps=1)
+    launch_search(_search, len(centres), *arguments, **options, num_warps=1)
     return index, count
 
 

@@ -8,25 +8,27 @@ import triton.language as tl
 from torch import Tensor
 
 from pyg_sets.ops.cpu.order import KEY_LIMIT, MIXER, axis_weights
-from pyg_sets.ops.cuda.tiles import any_size, launch, owners
+from pyg_sets.ops.cuda.tiles import any_size, launch_search, owners
 
 _BLOCK = 128
 _MIXER = tl.constexpr(MIXER)
 
 
-def canonical_order(pos: Tensor, features: Tensor, ptr: Tensor) -> Tensor:
+def canonical_order(pos: Tensor, features: Tensor, ptr: Tensor, size: int) -> Tensor:
+    """``size`` is that of every set, or 0 if they differ."""
     keys = pos.new_zeros(len(pos), dtype=torch.float64)
     for column, weight in zip(pos.double().T, axis_weights(pos.size(1)).tolist(), strict=True):
         keys += column * weight
-    keys, rows = _clip(keys).sort(stable=True)
+    keys, rows = _clip(keys).view(len(ptr) - 1 if size else 1, size or len(pos)).sort(stable=True)
+    keys, rows = keys.flatten(), (rows + ptr[:-1, None] if size else rows).flatten()
     owner = owners(ptr, len(pos))
-    if len(ptr) > 2:
+    if not size:
         grouped = owner[rows].argsort(stable=True)
         keys, rows = keys[grouped], rows[grouped]
     columns = _clip(torch.cat([pos, features], 1))
     order = torch.empty_like(rows)
     arguments = keys, rows, owner, ptr, columns, order, len(pos), columns.size(1)
-    launch(_place, triton.cdiv(len(pos), _BLOCK), *arguments, BLOCK=_BLOCK, num_warps=4)
+    launch_search(_place, triton.cdiv(len(pos), _BLOCK), *arguments, BLOCK=_BLOCK, num_warps=4)
     return order
 
 

@@ -21,10 +21,10 @@ from pyg_sets.ops.cuda.tiles import (
     box_distances,
     distances,
     highest_score,
-    launch,
+    launch_search,
 )
 
-TILE = 1024
+TILE, WARPS = 1024, 4
 SCAN_LIMIT = 16384
 
 
@@ -46,7 +46,7 @@ def farthest_points(
         points = boxes = Boxes(pos, pos, winners)
     tree = points.low, points.rows, boxes.low, boxes.high, widest, winners
     arguments = pos, ptr, sample_ptr, starts, gaps, chosen, int(boxed), *tree
-    launch(_sample, num_sets, *arguments, DIM=pos.size(1), TILE=TILE, num_warps=8)
+    launch_search(_sample, num_sets, *arguments, DIM=pos.size(1), TILE=TILE, num_warps=WARPS)
     return chosen
 
 
@@ -62,14 +62,20 @@ def _scan(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Pass over all points for each sample. The first tile's gaps stay in registers."""
+    """Pass over all points for each sample. The first tile stays in registers."""
     lanes = tl.arange(0, TILE)
+    axes = (tl.load(pos + lanes * DIM, lanes < size, 0.0),)
+    for axis in tl.static_range(1, DIM):
+        axes += (tl.load(pos + lanes * DIM + axis, lanes < size, 0.0),)  # type: ignore[assignment]
     resident = tl.where(lanes < size, INF, -1.0).to(pos.dtype.element_ty)
     slot = 1
     while slot < count:
         centre = pos + row.to(tl.int64) * DIM
-        gap = distances(pos, lanes.to(tl.int64), lanes < size, centre, DIM)
-        resident = tl.where(lanes == row, -1.0, tl.minimum(resident, gap))
+        gap = tl.zeros_like(resident)
+        for axis in tl.static_range(DIM):
+            offset = axes[axis] - tl.load(centre + axis)
+            gap += offset * offset
+        resident = tl.where(lanes == row, -1.0, tl.where(gap < resident, gap, resident))
         widest, winners = resident, lanes
         first = TILE
         while first < size:
@@ -81,7 +87,7 @@ def _scan(
             winners = tl.where(gap > widest, rows, winners)
             widest = tl.maximum(gap, widest)
             first += TILE
-        tl.debug_barrier()  # Another thread may read these gaps next.
+            tl.debug_barrier()  # Another thread may read these gaps next.
         _, row = highest_score(widest, winners)
         tl.store(chosen + slot, base + row)
         slot += 1

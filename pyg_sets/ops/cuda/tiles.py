@@ -1,7 +1,8 @@
-"""What the search kernels share: distances, and boxes that let them skip most of a large set."""
+"""What kernels share: launching, distances, and boxes that let searches skip most of a set."""
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +22,17 @@ def any_size(source: Callable[..., Any]) -> Any:
     return triton.jit(source, do_not_specialize=names)
 
 
-def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
-    """Run on the first argument's device. Without fused multiply-adds, sums round as on the CPU."""
+def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
+    """Run ``programs`` programs on ``device``."""
     if programs:
-        with torch.cuda.device_of(args[0]):
-            kernel[(programs,)](*args, enable_fp_fusion=False, **options)
+        elsewhere = device.index is not None and device.index != torch.cuda.current_device()
+        with torch.cuda.device(device) if elsewhere else nullcontext():
+            kernel[(programs,)](*args, **options)
+
+
+def launch_search(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
+    """Run on the first argument's device. Without fused multiply-adds, sums round as on the CPU."""
+    launch(kernel, programs, args[0].device, *args, enable_fp_fusion=False, **options)
 
 
 def owners(ptr: Tensor, total: int) -> Tensor:
@@ -111,5 +118,8 @@ def lowest_pair(scores: tl.tensor, rows: tl.tensor) -> Any:
 @triton.jit
 def highest_score(scores: tl.tensor, rows: tl.tensor) -> Any:
     """The highest score, and the lowest row that has it."""
-    score = tl.max(scores)
+    if scores.dtype == tl.float32:  # A warp reduces integers in one step. Only -1 is negative.
+        score = tl.max(scores.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    else:
+        score = tl.max(scores)
     return score, tl.min(tl.where(scores == score, rows, NO_ROW))

@@ -5,7 +5,6 @@ Points are float32 or float64, and ``ptr`` comes from a checked layout, whose la
 """
 
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,13 +12,8 @@ import torch
 from torch import Tensor
 
 from pyg_sets.data.layout import MAX_TRACED_SIZE
+from pyg_sets.ops.backend import kernels
 from pyg_sets.ops.library import operator
-
-
-@cache
-def kernels(package: str, module: str) -> Any:
-    """Imported on first use, so that importing the package loads no compiler."""
-    return import_module(f"pyg_sets.ops.{package}.{module}")
 
 
 @cache
@@ -50,9 +44,11 @@ def _largest(ptr: Tensor, largest: int) -> int:
     return int(ptr.diff().max()) if largest == MAX_TRACED_SIZE else largest
 
 
-@operator(lambda pos, features, ptr: ptr.new_empty(pos.size(0)))
-def canonical_rows(pos: Tensor, features: Tensor, ptr: Tensor) -> Tensor:
-    return _run("order", "canonical_order", pos, features, ptr)
+@operator(lambda pos, features, ptr, size: ptr.new_empty(pos.size(0)))
+def canonical_rows(pos: Tensor, features: Tensor, ptr: Tensor, size: int) -> Tensor:
+    """``size`` is that of every set, or 0. A card sorts equal sets side by side."""
+    hint = (size,) if backend(pos.device) == "cuda" else ()
+    return _run("order", "canonical_order", pos, features, ptr, *hint)
 
 
 @operator(lambda pos, ptr, sample_ptr, starts, num_samples, largest: ptr.new_empty(num_samples))

@@ -65,7 +65,7 @@ def canonical_order(pos: Tensor, sets: SetLayout, x: Tensor | None = None) -> Te
         if features.dtype in (torch.float64, torch.int64, torch.int32) and not pos.is_mps:
             pos = pos.double()
         features = features.to(pos.dtype)
-    order = canonical_rows(pos, features, sets.ptr)
+    order = canonical_rows(pos, features, sets.ptr, sets.equal_size or 0)
     return order if sets.order is None else sets.order[order]
 
 

@@ -43,7 +43,7 @@ def test_opcheck():
     ptr, rows = sets.ptr, torch.arange(14)
     table = geometry.nearest_neighbours(pos, pos, sets, sets, 3)
     for operator, arguments in [
-        (operators.canonical_rows, (pos, pos, ptr)),
+        (operators.canonical_rows, (pos, pos, ptr, 0)),
         (operators.farthest_rows, (pos, ptr, torch.tensor([0, 2, 2, 5]), rows[:3], 5, 9)),
         (operators.neighbour_rows, (pos, pos, ptr, ptr, 3, 0.5, 9)),
         (operators.neighbour_rows, (pos, pos, ptr, ptr, 3, None, 9)),

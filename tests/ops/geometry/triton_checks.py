@@ -34,6 +34,7 @@ def interpret():
         ("broken", 3, torch.float64, 0, [6, 1, 19]),
         ("broken", 3, torch.float32, 99, [6, 1, 11]),
         ("identical", 3, torch.float32, 0, [2, 2, 9]),
+        ("grid", 3, torch.float32, 99, [7, 7, 7]),
         ("random", 3, torch.float32, 0, [0, 0]),
     ]
     for kind, dim, dtype, limit, sizes in cases:
