@@ -49,10 +49,9 @@ class WhitenedAdamW(Optimizer):
             loss = None if closure is None else closure()
         for group in self.param_groups:
             moving = [p for p in group["params"] if p.grad is not None]
-            for weight in moving if group["whiten"] else ():
-                self._whitened_step(weight, group["lr"], group["weight_decay"])
-            if moving and not group["whiten"]:
-                self._adam_step(moving, group["lr"], group["weight_decay"])
+            if moving:
+                rule = self._whitened_step if group["whiten"] else self._adam_step
+                rule(moving, group["lr"], group["weight_decay"])
         return loss
 
     def _adam_step(self, parameters: list[Any], lr: float, decay: float) -> None:
@@ -69,26 +68,57 @@ class WhitenedAdamW(Optimizer):
             maximize=False,
         )  # fmt: skip
 
-    def _whitened_step(self, weight: Any, lr: float, decay: float) -> None:
-        if weight.dim() != 2:
-            raise ValueError(f"only matrices can be whitened, got shape {list(weight.shape)}")
-        state = self.state[weight]
-        if not state:
-            state.update(step=0, momentum_buffer=torch.zeros_like(weight))
-        state["step"] += 1
-        momentum = state["momentum_buffer"].lerp_(weight.grad, 1 - _MOMENTUM)
-        update, tall = weight.grad.lerp(momentum, _MOMENTUM), weight.size(0) > weight.size(1)
-        if "gram" not in state or state["step"] < 5 or state["step"] % _REFRESH == 0:
-            gram = _unit(update.T @ update if tall else update @ update.T, torch.trace)
-            state["gram"] = state.get("gram", gram).lerp(gram, _GRAM_RATE)
-            state["whitener"] = _inverse_root(state["gram"])
-        update = update @ state["whitener"] if tall else state["whitener"] @ update
-        size = _UPDATE_SIZE * weight.numel() ** 0.5
-        weight.mul_(1 - lr * decay).add_(_unit(update, torch.linalg.norm), alpha=-lr * size)
+    def _whitened_step(self, weights: list[Any], lr: float, decay: float) -> None:
+        for weight in weights:
+            if weight.dim() != 2:
+                raise ValueError(f"only matrices can be whitened, got shape {list(weight.shape)}")
+            if not self.state[weight]:
+                self.state[weight].update(step=0, momentum_buffer=torch.zeros_like(weight))
+        states, grads = [self.state[w] for w in weights], [w.grad for w in weights]
+        momenta = [state["momentum_buffer"] for state in states]
+        torch._foreach_lerp_(momenta, grads, 1 - _MOMENTUM)
+        updates = [*map(_whitened, torch._foreach_lerp(grads, momenta, _MOMENTUM), states)]
+        norms = torch._foreach_norm(updates)
+        torch._foreach_clamp_min_(norms, [_least(update) for update in updates])
+        torch._foreach_div_(norms, [_UPDATE_SIZE * weight.numel() ** 0.5 for weight in weights])
+        torch._foreach_div_(updates, norms)
+        torch._foreach_mul_(weights, 1 - lr * decay)
+        torch._foreach_add_(weights, updates, alpha=-lr)
 
 
-def _unit(x: Tensor, size: Callable[[Tensor], Tensor]) -> Tensor:
-    return x.div_(size(x).clamp(min=torch.finfo(x.dtype).tiny ** 0.5))
+def _whitened(update: Tensor, state: dict[str, Any]) -> Tensor:
+    state["step"] += 1
+    tall = update.size(0) > update.size(1)
+    if "gram" not in state or state["step"] < 5 or state["step"] % _REFRESH == 0:
+        # The iteration needs a matrix that rounding has not made indefinite.
+        iterates = update.is_cuda and update.element_size() >= 4
+        side = (update.T if tall else update).to(torch.float64 if iterates else update.dtype)
+        gram = side @ side.T
+        gram = gram.div_(gram.trace().clamp(min=_least(update))).to(update.dtype)
+        state["gram"] = state.get("gram", gram).lerp(gram, _GRAM_RATE)
+        state["whitener"] = (_iterated_root if iterates else _inverse_root)(state["gram"])
+    return update @ state["whitener"] if tall else state["whitener"] @ update
+
+
+def _least(x: Tensor) -> float:
+    return torch.finfo(x.dtype).tiny ** 0.5
+
+
+def _iterated_root(gram: Tensor) -> Tensor:
+    """:func:`_inverse_root` by products alone, which never wait for the device.
+
+    It is the coupled Newton–Schulz iteration, with each step stretched for the interval that
+    holds the spectrum (Chen and Chow, 2014).
+    """
+    damping, bound = _DAMPING / len(gram), 1.01
+    identity = inverse = torch.eye(len(gram), dtype=torch.float64, device=gram.device)
+    root, low = gram.double().add(identity, alpha=damping) / bound, (damping / 2) ** 0.5
+    while low < 1 - 1e-5:
+        stretch = (3 / (1 + low + low**2)) ** 0.5
+        linear, cubic = 1.5 * stretch, -0.5 * stretch**3
+        step = identity.addmm(inverse, root, beta=linear, alpha=cubic)
+        root, inverse, low = root @ step, step @ inverse, linear * low + cubic * low**3
+    return (inverse * bound**-0.5).to(gram.dtype)
 
 
 def _inverse_root(gram: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from torch import nn
 import pyg_sets
 from pyg_sets.grow import carry_optimizer
 from pyg_sets.training import Recipe, WhitenedAdamW, fit, make_optimizer
+from pyg_sets.training.whitening import _inverse_root, _iterated_root
+from tests.devices import needs_card
 from tests.training.samples import clouds, small_model
 
 
@@ -79,3 +81,27 @@ def test_the_model_decides_the_default(name, lr):
     assert sum(len(group["params"]) for group in optimizer.param_groups) == len(
         [*model.parameters()]
     )
+
+
+@pytest.mark.parametrize("rank", [0, 1, 20, 300])
+def test_the_iteration_finds_the_same_root(rank):
+    side = torch.randn(200, rank).double() * torch.logspace(0, -3, 200).unsqueeze(1)
+    gram = (side @ side.T / side.square().sum().clamp(min=1e-9)).float()
+    ours, exact = _iterated_root(gram), _inverse_root(gram)
+    assert (ours - exact).norm() <= 1e-3 * exact.norm()
+
+
+@needs_card
+def test_cuda_takes_the_same_steps_without_waiting():
+    weights = [torch.zeros(48, 20, device=device) for device in ("cpu", "cuda")]
+    grads = torch.randn(25, 48, 20)
+    for weight in weights:
+        optimizer = WhitenedAdamW([{"params": [weight], "whiten": True}], 0.01, 0.1)
+        for grad in grads.to(weight.device):
+            weight.grad = grad
+            try:
+                torch.cuda.set_sync_debug_mode("error")
+                optimizer.step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(*weights, rtol=1e-2, atol=1e-4, check_device=False)
