@@ -20,6 +20,11 @@ HEADER = (
     "| Work | Ours, ms | Fastest peer | Its ms | Ratio | Ratio to compiled | Peak MB, ours / peer "
     "| Share of machine |\n|---|--:|---|--:|--:|--:|--:|--:|"
 )
+CARD_HEADER = (
+    "| Work | Ours, ms | Captured, ms | Fastest peer | Its ms | Compiled, ms | Ratio "
+    "| Captured: ratio | Captured: to compiled | Peak MB, ours / peer |\n"
+    "|---|--:|--:|---|--:|--:|--:|--:|--:|--:|"
+)
 START, END = "<!-- table -->", "<!-- end of table -->"
 
 
@@ -42,12 +47,23 @@ def row(name: str, found: dict[str, Any], rates: tuple[float, float]) -> str:
     return "| " + " | ".join([*cells, " / ".join(peaks), share]) + " |"
 
 
-def write(page: Path, rows: dict[str, str]) -> None:
+def card_row(name: str, found: dict[str, Any], _: tuple[float, float]) -> str:
+    times, peer = found["seconds"], found["peer"]
+    ours, captured, theirs = times["ours"], times.get("captured"), times.get(peer)
+    compiled = min((time for key, time in times.items() if key.endswith("compiled")), default=None)
+    shown = [milliseconds(time) if time else "" for time in (ours, captured, theirs, compiled)]
+    pairs = (theirs, ours), (theirs, captured), (compiled, captured)
+    ratios = [f"{a / b:.2f}" if a and b else "" for a, b in pairs]
+    peaks = " / ".join(f"{peak / 1e6:,.0f}" for peak in found["peaks"])
+    return "| " + " | ".join([name, *shown[:2], peer or "", *shown[2:], *ratios, peaks]) + " |"
+
+
+def write(page: Path, header: str, rows: dict[str, str]) -> None:
     """Put the rows in the page's table, in place of those with the same names."""
     before, table, after = re.split(f"{START}|{END}", page.read_text())
     old = {line.split(" | ")[0][2:]: line for line in table.strip().splitlines()[2:]}
     lines = "\n".join((old | rows).values())
-    page.write_text(f"{before}{START}\n\n{HEADER}\n{lines}\n\n{END}{after}")
+    page.write_text(f"{before}{START}\n\n{header}\n{lines}\n\n{END}{after}")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -66,10 +82,11 @@ def main(argv: list[str] | None = None) -> int:
     inputs = Inputs(args.clouds, torch.device(args.device), args.compiled)
     rates = machine_rates(inputs.device)
     on_card = inputs.device.type == "cuda"
+    header, show = (CARD_HEADER, card_row) if on_card else (HEADER, row)
     machine = torch.cuda.get_device_name() if on_card else f"{os.cpu_count()} cores"
     print(f"{args.clouds.name if args.clouds else 'Generated clouds'} on ", end="")
     print(f"{machine}, torch {torch.__version__}, {torch.get_num_threads()} threads: ", end="")
-    print(f"{rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.0f} GB/s\n\n{HEADER}")
+    print(f"{rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.0f} GB/s\n\n{header}")
     torch.backends.cudnn.allow_tf32 = False  # Or convolutions alone would round to three digits.
     status = 0
     for module in args.modules:
@@ -78,13 +95,13 @@ def main(argv: list[str] | None = None) -> int:
                 continue
             torch.manual_seed(0)
             try:
-                line = row(name, measure(make(inputs), inputs.device, args.seconds), rates)
+                line = show(name, measure(make(inputs), inputs.device, args.seconds), rates)
             except (AssertionError, RuntimeError):
                 traceback.print_exc()
                 line, status = f"| {name} | failed |", 1
             print(line, flush=True)
             if args.write:
-                write(args.write, {name: line})
+                write(args.write, header, {name: line})
     return status
 
 

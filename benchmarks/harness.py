@@ -78,6 +78,7 @@ class Case:
         check: Given our result and a peer's, raises if they differ.
         flops: The floating-point operations that our form needs, if arithmetic bounds it.
         traffic: The bytes that it must read and write, if memory bounds it.
+        captured: Our work again, replayed as CUDA graphs.
         in_process: Whether the work runs here, where its memory can be measured.
     """
 
@@ -86,6 +87,7 @@ class Case:
     check: Callable[[Any, Any], None] | None = None
     flops: float = 0
     traffic: float = 0
+    captured: Callable[[], Any] | None = None
     in_process: bool = True
 
 
@@ -114,6 +116,7 @@ def medians(works: dict[str, Callable[[], Any]], seconds: float) -> dict[str, fl
     """Median times of warmed-up work over 3 or more interleaved rounds, for about ``seconds``."""
     times = {name: [_seconds(work)] for name, work in works.items()}
     order, shuffle = list(works), random.Random(0).shuffle
+    burst = 0.04 if torch.cuda.is_available() else 0.005  # A card works while Python runs ahead.
     end, rounds = time.perf_counter() + seconds, 1
     while rounds < 3 or (time.perf_counter() < end and rounds < 101):
         rounds += 1
@@ -122,9 +125,9 @@ def medians(works: dict[str, Callable[[], Any]], seconds: float) -> dict[str, fl
             # Quick work runs in bursts. The first wakes the threads and fills the caches that
             # other work left idle, and is not timed.
             best = min(times[name])
-            calls = max(int(0.005 / best), 1)
+            calls = max(int(burst / best), 1)
             if best < 0.02:
-                _seconds(works[name], calls)
+                _seconds(works[name], max(int(0.005 / best), 1))
             times[name].append(_seconds(works[name], calls))
     return {name: statistics.median(found) for name, found in times.items()}
 
@@ -168,7 +171,13 @@ def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
     for peer in case.peers.values():
         (case.check or close)(result, peer())
     del result
-    times = medians({"ours": case.ours, **case.peers}, seconds)
+    timed = {"ours": case.ours, **case.peers}
+    if case.captured:
+        timed["captured"] = case.captured
+        for work in 4 * list(timed.values()):  # Graphs are recorded after a few calls.
+            work()
+        (case.check or close)(case.captured(), case.ours())
+    times = medians(timed, seconds)
     eager = [name for name in case.peers if not name.endswith("compiled")]
     peer = min(eager, key=times.__getitem__, default=None)
     works = [case.ours] if peer is None else [case.ours, case.peers[peer]]

@@ -9,7 +9,7 @@ from torch_geometric.data import Batch, Data
 from benchmarks import peers, steps
 from benchmarks.harness import Case, Inputs, close
 from pyg_sets import create_model
-from pyg_sets.data import SetLayout
+from pyg_sets.data import SetLayout, from_padded
 from pyg_sets.models import HierarchicalModel
 from pyg_sets.ops.geometry import canonical_order
 
@@ -58,12 +58,16 @@ def in_canonical_order(pos: torch.Tensor) -> torch.Tensor:
 
 def model_case(name: str, training: bool, clouds: int, points: int, inputs: Inputs) -> Case:
     pos = in_canonical_order(inputs.clouds(clouds, points))
-    data = Batch.from_data_list([Data(pos=cloud) for cloud in pos])
+    # On a card the dense peers know their sizes without reading the device, and so does this.
+    on_card = pos.is_cuda
+    data = (
+        from_padded(pos, key="pos") if on_card else Batch.from_data_list([Data(pos=p) for p in pos])
+    )
     model = create_model(name, 3, 40).to(inputs.device)
     for _ in range(3 if clouds > 1 else 0):  # Running statistics that suit the data.
         with torch.no_grad():
             model(data)
-    flops = product_flops(model, data, training)
+    flops = 0 if on_card else product_flops(model, data, training)
     rivals = {key: build(model).to(inputs.device) for key, build in PEERS[name].items()}
     check = close
     if isinstance(model, HierarchicalModel):

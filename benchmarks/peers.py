@@ -103,7 +103,8 @@ def _sample(pos: Tensor, count: int) -> Tensor:
     """``[clouds, count]`` places in each cloud. As an operator, it leaves a peer one graph."""
     if pos.is_cuda and (library := installed("torch_fps")):
         valid = pos.new_ones(pos.shape[:2], dtype=torch.bool)
-        return library.farthest_point_sampling(pos, valid, count, random_start=False)
+        quick = {"random_start": False, "validate": False, "assume_finite": True}
+        return library.farthest_point_sampling(pos, valid, count, **quick)
     if pos.is_cpu and (library := installed("torch_quickfps")):
         return library.sample_idx(pos, count, start_idx=0)
     return OurSearches.sample(pos, count)

@@ -20,6 +20,7 @@ _HOMES = {
     "save": "storage",
 }
 _MODULES = (
+    "capture",
     "data",
     "datasets",
     "export",

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch_geometric.data import Batch
 
+from pyg_sets.capture import Captured
 from pyg_sets.models import SetModel
 from pyg_sets.training.batches import INPUT_KEYS, BatchPlan, item_names, move, resident
 from pyg_sets.training.evaluation import evaluate
@@ -22,6 +23,8 @@ Loss = Callable[[Any, Batch], Tensor]
 # The end of a run is on whole sets, so that batch norm's statistics settle on them.
 _WHOLE_SHARE = 0.15
 _WHOLE_STEPS = 40
+# The modules of these packages do the same on every call, so a recording can stand for them.
+_REPEATABLE = ("pyg_sets.", "torch.nn.modules.", "torch_geometric.nn.aggr.")
 
 
 class SetTraining(LightningModule):
@@ -49,6 +52,7 @@ class SetTraining(LightningModule):
             loss = partial(task_loss, label_smoothing=schedule.recipe.label_smoothing)
         # In a tuple, so that a loss that is a module, such as a teacher, stays out of the state.
         self._functions = loss, augment
+        self._captured: Captured | None = None
         self._input_dtype = next(model.parameters()).dtype
         recipe = schedule.recipe
         self._subsample = RandomPoints(recipe.subsample) if recipe.subsample else None
@@ -59,6 +63,11 @@ class SetTraining(LightningModule):
 
     def configure_optimizers(self) -> Optimizer:
         return self._optimizer
+
+    def on_train_start(self) -> None:
+        known = all(type(part).__module__.startswith(_REPEATABLE) for part in self.model.modules())
+        if known and not self._own_loss and self.trainer.world_size == 1:
+            self._captured = Captured(self.model, self._functions[0])
 
     def train_dataloader(self) -> "_Epochs":
         self._plan.rank, self._plan.seed = self.global_rank, self.schedule.seed
@@ -78,7 +87,8 @@ class SetTraining(LightningModule):
         loss, augment = self._functions
         if self._subsample is not None and self.schedule.fraction < self._whole_from:
             batch = self._subsample.forward(batch)
-        return loss(self.model, batch if augment is None else augment(batch))
+        batch = batch if augment is None else augment(batch)
+        return loss(self.model, batch) if self._captured is None else self._captured(batch)
 
     def on_train_epoch_end(self) -> None:
         schedule = self.schedule
@@ -97,6 +107,7 @@ class SetTraining(LightningModule):
         schedule.history.append(place | scores)
 
     def on_train_end(self) -> None:
+        self._captured = None
         self.share_buffers()
 
     def share_buffers(self) -> None:
