@@ -216,13 +216,15 @@ class DenseLite(nn.Module):
         super().__init__()
         self.levels = nn.ModuleList(map(DenseLiteStage, model.levels))
         self.top, self.head = Pointwise(model.global_mlp), plain(model.head)
+        self.detail = Pointwise(model.detail_mlp)
         self.searches: type = Searches
 
     def forward(self, pos: Tensor) -> Tensor:
-        x = pos
+        levels = [(pos, pos)]
         for level in self.levels:
-            x, pos = level(x, pos, self.searches)
-        return self.head(self.top.max(torch.cat([x, pos], 2)))
+            levels.append(level(*levels[-1], self.searches))
+        maxima = self.top.max(torch.cat(levels[-1], 2)), self.detail.max(torch.cat(levels[1], 2))
+        return self.head(torch.cat(maxima, 1))
 
 
 class Hierarchy(nn.Module):

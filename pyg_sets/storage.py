@@ -70,6 +70,8 @@ def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") ->
     if not path.is_file():
         raise FileNotFoundError(f"no model file at {path}: a finished run writes DIR/{MODEL_FILE}")
     header, weights = _read(path)
+    if header["config"].get("name") == "pointnet2_lite":
+        header["config"].setdefault("detail_channels", [])  # A file without it has no such branch.
     try:
         _check_fit(header["config"], weights)
     except ValueError as error:

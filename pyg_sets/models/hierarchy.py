@@ -50,15 +50,23 @@ class HierarchicalModel(SetModel):
         decoder_channels: Sequence[Sequence[int]],
         head_channels: Sequence[int] | None,
         dropout: float,
+        detail_channels: Sequence[int] = (),
     ) -> None:
         """Make all that follows levels of the given widths.
 
         ``decoder_channels`` has the widths of an MLP for each level, coarsest first, and of one
-        for the input points.
+        for the input points. ``detail_channels`` are those of an MLP on the finest level, whose
+        maximum joins that of the last.
         """
         top = [level_channels[-1] + self.pos_channels, *global_channels]
         self.global_mlp = SharedMLP(top, norm="batch")
-        width = global_channels[-1]
+        pooled = global_channels[-1]
+        self.detail_mlp = None
+        if detail_channels:
+            fine = [level_channels[0] + self.pos_channels, *detail_channels]
+            self.detail_mlp = SharedMLP(fine, norm="batch")
+            pooled += detail_channels[-1]
+        width = pooled
         if self.level == "element":
             skips = [*reversed(level_channels), self.in_channels]
             if len(decoder_channels) != len(skips):
@@ -74,7 +82,7 @@ class HierarchicalModel(SetModel):
             self.decoder = nn.ModuleList(FeaturePropagation(mlp) for mlp in mlps[1:])
         if head_channels is None:
             head_channels = (512, 256) if self.level == "set" else (128,)
-        self.build_head(global_channels[-1], width, head_channels, norm="batch", dropout=dropout)
+        self.build_head(pooled, width, head_channels, norm="batch", dropout=dropout)
 
     def stem(self, x: Tensor) -> Tensor | None:
         """The features that the first level reads, from the whole input."""
@@ -91,9 +99,12 @@ class HierarchicalModel(SetModel):
         return found
 
     def encode(self, x: Tensor, sets: SetLayout, condition: Tensor | None) -> Encoding:
-        *finer, top = self.descend(x, sets)
+        *finer, top = levels = self.descend(x, sets)
         assert top.x is not None
         pooled = self.fused("global_mlp").pool(join(top.x, top.pos), top.batch)
+        if self.detail_mlp is not None:
+            fine = levels[1]
+            pooled = join(pooled, self.fused("detail_mlp").pool(join(fine.x, fine.pos), fine.batch))
         pooled = pooled + grouping.taint(x, sets).to(pooled.dtype)
         if self.level == "set":
             return Encoding(pooled)

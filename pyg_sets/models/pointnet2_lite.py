@@ -33,10 +33,12 @@ class _Stage(nn.Module):
 
 @register_model("pointnet2_lite")
 class PointNet2Lite(HierarchicalModel):
-    """Levels of balls, each followed by a residual MLP; then a wide max.
+    """Levels of balls, each followed by a residual MLP; then maxima of the last and the first.
 
     Level ``i`` has ``num_samples[i]`` centres whatever the size of the cloud, and the widths
     ``local_channels[i]`` on its edges. The radii suit clouds in the unit ball.
+    ``detail_channels`` is the MLP under the first level's maximum: by default [256] for whole sets,
+    and none for elements, whose decoder reads that level anyway.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class PointNet2Lite(HierarchicalModel):
         k: int = 16,
         local_channels: Sequence[Sequence[int]] = ((32, 64), (96,), (192,)),
         global_channels: Sequence[int] = (512,),
+        detail_channels: Sequence[int] | None = None,
         decoder_channels: Sequence[Sequence[int]] = ((256,), (128,), (128,), (64,)),
         head_channels: Sequence[int] | None = None,
         dropout: float = 0.3,
@@ -69,7 +72,11 @@ class PointNet2Lite(HierarchicalModel):
         )
         if head_channels is None and level == "set":
             head_channels = (256,)
-        self.build_top(widths[1:], global_channels, decoder_channels, head_channels, dropout)
+        if detail_channels is None:
+            detail_channels = (256,) if level == "set" else ()
+        self.build_top(
+            widths[1:], global_channels, decoder_channels, head_channels, dropout, detail_channels
+        )
 
     def stem(self, x: Tensor) -> Tensor:
         return x  # An edge reads where it is, as well as its offset.
