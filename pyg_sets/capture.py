@@ -1,9 +1,10 @@
 """Record a model's launches as CUDA graphs and replay them, so that Python leaves the step."""
 
 import gc
+import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain
@@ -16,7 +17,7 @@ from torch_geometric.data import Data
 
 from pyg_sets.data import SetLayout, make_batch
 from pyg_sets.data.convert import ELEMENT_KEYS
-from pyg_sets.ops.backend import in_autocast, refuse_second_derivative
+from pyg_sets.ops.backend import in_autocast, refuse_second_derivative, use_triton
 
 _KEYS = (*ELEMENT_KEYS, "condition", "y")
 # Plain calls come first. They compile the kernels, and show that a shape is worth recording.
@@ -29,8 +30,10 @@ class Captured:
 
     From the third batch of the same shape it replays a recording. It calls the model as usual on
     the CPU, on sets of mixed sizes, with hooks, with inputs that need a gradient, while an earlier
-    result awaits its backward pass, and where the model waits for the device. A change of the
-    model's modes, attributes or tensors starts a new recording. Other Python state is not seen.
+    result awaits its backward pass, on any thread or stream but the first, and where the model
+    waits for the device. A change of the model's modes, attributes or tensors starts a new
+    recording. Other Python state is not seen.
+    No other thread may wait for the card while it records.
 
     Args:
         model: Its weights are read where they are, so an optimiser's steps take effect.
@@ -55,6 +58,7 @@ class Captured:
         self.refusal: str | None = None
         self._call = _Call(model, function)
         self._shapes: dict[Any, _Shape] = {}
+        self._caller: Any = None
         self._awaited: Callable[[], Any] = lambda: None
 
     def __call__(self, data: Data) -> Tensor:
@@ -78,6 +82,10 @@ class Captured:
         if inputs.keys().isdisjoint(ELEMENT_KEYS) or not all(plain) or self._awaited() is not None:
             return None
         rows = next(iter(inputs.values()))
+        caller = threading.get_ident(), torch.cuda.current_stream(rows.device)
+        self._caller = self._caller or caller
+        if caller != self._caller or _has_hooks(vars(nn.modules.module).items()):
+            return None
         sets = SetLayout.from_data(data, rows)
         if not sets.equal_size or sets.order is not None:
             return None
@@ -85,6 +93,7 @@ class Captured:
             *((key, t.shape, t.dtype, t.device) for key, t in inputs.items()),
             *(sets.num_sets, self._call.model.training, torch.is_grad_enabled()),
             in_autocast(rows) and torch.get_autocast_dtype("cuda"),
+            use_triton(rows),
             torch.are_deterministic_algorithms_enabled(),
             torch.backends.cuda.matmul.fp32_precision,
         )
@@ -100,9 +109,14 @@ class Captured:
             pools = (s.recording.forward.pool() for s in self._shapes.values() if s.recording)
             try:
                 shape.recording = _Recording(self._call, inputs, sets, next(pools, None))
-            except RuntimeError as error:
+            except Exception as error:  # The plain call raises what is not the recording's fault.
                 self.refusal = str(error)
         return shape.recording
+
+
+def _has_hooks(tables: Iterable[tuple[str, Any]]) -> bool:
+    """Whether any of these attributes, of a module or of torch, holds a hook that a call runs."""
+    return any(name.endswith("_hooks") and "state_dict" not in name and t for name, t in tables)
 
 
 class _Call(nn.Module):
@@ -123,9 +137,7 @@ class _Shape:
         self.recording: _Recording | None = None
         owners = [vars(module) for module in model.modules()]
         inner = [item for owner in owners for item in owner.items() if isinstance(item[1], dict)]
-        self.hooked = any(
-            hooks and name.endswith("_hooks") and "state_dict" not in name for name, hooks in inner
-        )
+        self.hooked = _has_hooks(inner)
         self._views = [table.values() for table in (*owners, *(table for _, table in inner))]
         self._values = list(chain.from_iterable(self._views))
         self._tensors = [value for value in self._values if isinstance(value, Tensor)]
@@ -148,7 +160,6 @@ class _Recording:
         learnt = {name: p for name, p in call.named_parameters() if training and p.requires_grad}
         self.parameters: list[Tensor] = []
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        gc.collect()  # A graph must not be freed while another is recorded.
         with torch.inference_mode(False), torch.set_grad_enabled(training):
             self.inputs = {key: value.clone() for key, value in inputs.items()}
             self._data = make_batch(SetLayout.equal(sets.num_sets, sets.max_size, sets.device))
@@ -186,16 +197,20 @@ class _Recording:
 def _recorded(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> Iterator[None]:
     """Record into ``graph``. A wait for the device raises before it can spoil the stream."""
     waits, cached = torch.cuda.get_sync_debug_mode(), torch.is_autocast_cache_enabled()
+    collecting = gc.isenabled()
     with torch.cuda.device(device), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
         with torch.cuda.graph(graph, pool, _stream(device), capture_error_mode="relaxed"):
             try:
+                gc.disable()  # A graph must not be freed while another is recorded.
                 torch.cuda.set_sync_debug_mode("error")
                 torch.set_autocast_cache_enabled(False)
                 yield
             finally:
                 torch.cuda.set_sync_debug_mode(waits)
                 torch.set_autocast_cache_enabled(cached)
+                if collecting:
+                    gc.enable()
 
 
 @cache

@@ -27,6 +27,7 @@ from torch_geometric.data import Batch, Data, Dataset
 from torch_geometric.nn import SAGEConv, aggr
 from trimesh.exchange import obj, ply, stl
 
+from pyg_sets.capture import _has_hooks
 from pyg_sets.data import from_list
 from pyg_sets.data.tracing import is_exporting
 from pyg_sets.datasets.fingerprints import MOST_KEPT, SKETCH
@@ -36,6 +37,8 @@ PACKAGE = Path(__file__).parents[1] / "pyg_sets"
 TESTED = {
     *("_assert_async", "_check", "_current_level", "_forward_pre_hooks", "_orig_mod", "_version"),
     *("_inc_dict", "_indices", "_num_graphs", "_slice_dict", "_ply_raw", "_pytree"),
+    *("_foreach_add_", "_foreach_clamp_min_", "_foreach_div_", "_foreach_lerp", "_foreach_lerp_"),
+    *("_foreach_mul_", "_foreach_norm", "_hooks"),
 }
 
 
@@ -45,8 +48,38 @@ def test_every_private_name_of_another_library_has_a_test():
     ours = set(
         re.findall(r"(?:def |self\.|\n)(_[a-z]\w*)(?=\(\w|\(\n|[\w., ]*(?::.*)? = )", source)
     )
-    ours |= {"_joint", "_layout", "_pyg_sets_growth", "_replace", "_sets"}
+    ours |= {"_joint", "_layout", "_pyg_sets_growth", "_replace", "_sets", "_asdict"}
     assert used - (ours - TESTED) == TESTED
+
+
+def test_operations_on_lists_act_on_each_tensor():
+    """``training/whitening.py`` uses them to launch less."""
+    values, ends = (
+        [torch.tensor([3.0, 4]), torch.zeros(1)],
+        [torch.tensor([9.0, 12]), torch.zeros(1)],
+    )
+    halfway = torch._foreach_lerp(values, ends, 0.5)
+    torch._foreach_lerp_(values, ends, 0.5)
+    norms = torch._foreach_norm(values)
+    torch._foreach_clamp_min_(norms, [1.0, 2.0])
+    torch._foreach_div_(values, norms)
+    torch._foreach_mul_(values, 5.0)
+    torch._foreach_add_(values, halfway, alpha=-1)
+    torch.testing.assert_close(values, [torch.tensor([-3.0, -4]), torch.zeros(1)])
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_hooks_are_kept_in_tables_that_are_named_so(kind):
+    """``capture.py`` looks for them there, on each module and for all modules."""
+    layer, everywhere = nn.ReLU(), nn.modules.module
+    for owner, name in (
+        (layer, f"register_{kind}_hook"),
+        (everywhere, f"register_module_{kind}_hook"),
+    ):
+        assert not _has_hooks(vars(owner).items())
+        with getattr(owner, name)(print):
+            assert _has_hooks(vars(owner).items())
+    everywhere._global_is_full_backward_hook = None
 
 
 def test_the_dual_level_is_negative_only_outside_forward_mode():

@@ -6,8 +6,8 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "pyg_sets"
 # Each may import only those after it.
 ORDER = [
-    *("__main__", "cli", "training", "storage", "export", "viz", "datasets", "transforms"),
-    *("grow", "architecture", "models", "nn", "ops", "data", "testing"),
+    *("__main__", "cli", "training", "storage", "export", "capture", "viz", "datasets"),
+    *("transforms", "grow", "architecture", "models", "nn", "ops", "data", "testing"),
 ]
 # The only places that may import these.
 HOMES = {

@@ -17,23 +17,28 @@ from pyg_sets.ops.backend import (
 from pyg_sets.ops.library import operator
 
 
-def takes(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Any) -> bool:
+def takes(
+    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Any, *others: Tensor | None
+) -> bool:
     """Whether the kernels know this layer: float32 weights, and no norm or the usual batch norm."""
     if not (use_triton(x) and weight.dtype == torch.float32 and x.dtype != torch.float64):
         return False
     if not 0 < x.size(0) < 2**30 or weight.numel() == 0:
         return False
-    if norm is None:
-        return bias is None or (bias.dtype == torch.float32 and bias.is_contiguous())
-    return (
-        type(norm) is nn.BatchNorm1d
-        and bias is None
-        and norm.momentum is not None
-        and all(
-            t is not None and t.dtype == torch.float32 and t.shape == weight.shape[:1]
-            for t in (norm.weight, norm.bias, norm.running_mean, norm.running_var)
-        )
-    )
+    vectors = [] if bias is None else [bias]
+    if norm is not None:
+        if type(norm) is not nn.BatchNorm1d or vectors or norm.momentum is None:
+            return False
+        vectors = [norm.weight, norm.bias, norm.running_mean, norm.running_var]  # type: ignore[list-item]
+        if not norm.track_running_stats or any(
+            t is None for t in (*vectors, norm.num_batches_tracked)
+        ):
+            return False
+        others = (*others, norm.num_batches_tracked)
+    if any(t is not None and t.device != x.device for t in (weight, *vectors, *others)):
+        return False  # Torch words the error.
+    shape = weight.shape[:1]
+    return all(t.dtype == torch.float32 and t.shape == shape and t.is_contiguous() for t in vectors)
 
 
 def linear(

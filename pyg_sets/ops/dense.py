@@ -227,7 +227,7 @@ def _on_card(
     pooled: bool,
 ) -> bool:
     """Whether the Triton kernels take this layer, and have any gradients that it needs."""
-    if not cuda_layers.takes(x, weight, bias, norm):
+    if not cuda_layers.takes(x, weight, bias, norm, mask, table):
         return False
     if norm is not None and norm.training:
         repays = pooled or x.size(0) * weight.size(0) >= FEWEST_ON_CARD

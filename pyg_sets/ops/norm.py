@@ -61,7 +61,8 @@ def fold(z: AffineMap, norm: BatchNorm1d, mask: Tensor | None) -> AffineMap:
             if isinstance(count, Tensor):
                 mean = torch.where(count > 1, mean, norm.running_mean - offset)
                 variance = torch.where(count > 1, variance, norm.running_var)
-            _track(norm, (mean + offset).detach(), variance.detach(), count)
+            if norm.track_running_stats:
+                _track(norm, (mean + offset).detach(), variance.detach(), count)
     else:
         assert norm.running_mean is not None and norm.running_var is not None
         mean, variance = norm.running_mean.to(dtype), norm.running_var.to(dtype)

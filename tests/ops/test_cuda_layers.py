@@ -50,6 +50,7 @@ def test_cuda_matches_its_twins_on_many_rows(checks, case):
 @needs_card
 def test_cuda_winners_and_operators(checks):
     checks.compare_winners("cuda")
+    checks.compare_unusual_norms("cuda")
     checks.check_operators("cuda")
 
 

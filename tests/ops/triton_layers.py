@@ -25,6 +25,7 @@ CASES = [
     (RAGGED, 6, 33, "norm mask lookup leaf"),
     (EQUAL, 3, 32, "norm max"),
     (BALLS, 16, 64, "norm max mask"),
+    (EQUAL, 9, 16, "norm max mask outlier"),
     (BALLS, 16, 5, "norm max one-row"),
     (BALLS, 16, 5, "norm one-row"),
     (RAGGED, 35, 70, "max lookup"),
@@ -84,6 +85,8 @@ def operands(sizes, depth, width, has, device):
     modules = layer(depth, width, "fixed" not in has)
     modules[0].weight.data = torch.randint(-8, 9, (width, depth)) / 8
     x = torch.randint(-4, 13, (depth, sum(sizes)), device=device).T / 8
+    if "outlier" in has:  # It is masked, and wins nothing.
+        x[0, 0], modules[0].weight.data[:, 0] = -1024, modules[1].weight.sign()
     return modules, x, torch.randint(-8, 9, (len(sizes), width), device=device) / 8
 
 
@@ -107,6 +110,20 @@ def compare_winners(device):
         expected = pool(norm(x @ weight.T), sets, return_winners=True)
     torch.testing.assert_close(actual, expected, equal_nan=True)
     assert actual[0].isnan().any(1).tolist() == [True] + [False] * 5
+
+
+def compare_unusual_norms(device):
+    """Norms that the kernels do not know take another way, to the same result."""
+    for change in "strided", "untracked":
+        modules, *rest = operands(EQUAL, 16, 16, "norm", device)
+        modules.to(device)[1].track_running_stats = change != "untracked"
+        if change == "strided":
+            modules[1].weight.data = torch.randn(16, 2, device=device)[:, 0]
+        twin, mask = copy.deepcopy(modules), torch.ones(160, dtype=torch.bool, device=device)
+        actual = linear(rest[0], modules[0].weight, norm=modules[1], mask=mask)
+        expected = twin[1](rest[0] @ twin[0].weight.T)
+        both = [actual, *modules.buffers()], [expected, *twin.buffers()]
+        torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)
 
 
 def check_operators(device):
@@ -156,9 +173,10 @@ if __name__ == "__main__":
     if sys.argv[1] == "interpret":  # The interpreter has no bfloat16.
         for case in *CASES, UNFUSED_MAX:
             compare(*case, torch.float32, "cpu")
-        for case in CASES[1::3]:
+        for case in CASES[2::3]:
             compare(*case, torch.float16, "cpu")
         compare_winners("cpu")
+        compare_unusual_norms("cpu")
         check_operators("cpu")
     else:
         build(int(sys.argv[2]), getattr(torch, sys.argv[3]))

@@ -21,7 +21,7 @@ from pyg_sets.ops.cuda.product import (
     run_tiles,
     tile,
 )
-from pyg_sets.ops.cuda.spread import PROGRAMS, spread
+from pyg_sets.ops.cuda.spread import PROGRAMS, origin, spread
 from pyg_sets.ops.cuda.tiles import launch, owners
 
 _GATHER = {"CHANNELS": 128, "DEPTH": 32, "num_warps": 4}
@@ -45,20 +45,17 @@ def gradients(
     ``share`` is the weight of a row in the batch statistics, if there is a norm.
     """
     width, depth = weight.shape
-    won = _winning_rows(x, winners, grad, shifted=share is not None)
-    if share is None:
+    zero = None if share is None else origin(x, mask)
+    won = _winning_rows(x, zero, winners, grad)
+    if zero is None:
         found = won[:-width].view(width, depth), won[-width:].clone(), weight.new_empty(0)
         scaled, pull = weight.T.contiguous(), None
     else:
         found = weight.new_empty(width, depth), weight.new_empty(width), weight.new_empty(width)
         scaled, bend = weight.new_empty(depth, width), weight.new_empty(depth + 1, width)
-        sums, centre, weight = (
-            spread(x, mask, grad.dtype),
-            x.new_empty(depth, dtype=won.dtype),
-            weight.contiguous(),
-        )
-        arguments = x, weight, norm, share, won, sums, found, scaled, bend, centre, depth
-        launch(_through_norm, width, x.device, *arguments, BLOCK=128, num_warps=1)
+        sums, centre = spread(x, zero, mask, grad.dtype), torch.empty_like(zero)
+        arguments = zero, weight.contiguous(), norm, share, won, sums, found, scaled, bend, centre
+        launch(_through_norm, width, x.device, *arguments, depth, BLOCK=128, num_warps=1)
         found[0].addmm_(bend[:-1].T, sums[:-1])
         pull = (bend @ weight, centre) if for_x else None
     rows = _for_rows(x, scaled, pull, mask, ptr, size, winners, grad) if for_x else x.new_empty(0)
@@ -67,7 +64,7 @@ def gradients(
 
 @triton.jit
 def _through_norm(
-    x: tl.tensor,
+    zero: tl.tensor,
     weight: tl.tensor,
     norm: tl.tuple,
     share: tl.tensor,
@@ -87,18 +84,18 @@ def _through_norm(
     scale, given = inverse * tl.load(norm.gain + channel), tl.load(won + width * depth + channel)
     part, totals = tl.load(share), sums + depth * depth
     weight, won = weight + channel * depth, won + channel * depth
-    # A batch without statistics of its own has a share of 0, and is measured from the origin.
+    # A batch without statistics of its own has a share of 0, and is not centred.
     aligned, drift = tl.where(part > 0, 0, -given * tl.load(norm.mean + channel)), 0.0
     for done in range(0, depth, BLOCK):
         k = done + tl.arange(0, BLOCK)
         own, total = tl.load(weight + k, k < depth, 0), tl.load(totals + k, k < depth, 0)
-        back = tl.where(part > 0, -total * part, tl.load(x + k, k < depth, 0))
+        back = tl.where(part > 0, -total * part, tl.load(zero + k, k < depth, 0))
         aligned += tl.sum(own * (tl.load(won + k, k < depth, 0) + given * back))
         drift += tl.sum(own * total)
     curve = -aligned * inverse * part * inverse * scale
     for done in range(0, depth, BLOCK):
         k = done + tl.arange(0, BLOCK)
-        own, first = tl.load(weight + k, k < depth, 0), tl.load(x + k, k < depth, 0)
+        own, first = tl.load(weight + k, k < depth, 0), tl.load(zero + k, k < depth, 0)
         offset = tl.load(totals + k, k < depth, 0) * part
         rows = tl.load(won + k, k < depth, 0) + given * tl.where(part > 0, -offset, first)
         tl.store(for_weight + channel * depth + k, scale * rows - curve * drift * offset, k < depth)
@@ -111,20 +108,21 @@ def _through_norm(
     tl.store(for_gain + channel, aligned * inverse)
 
 
-def _winning_rows(x: Tensor, winners: Tensor, grad: Tensor, shifted: bool) -> Tensor:
-    """Each channel's sum over the sets of ``grad · (x[winner] − x[0])``, then those of ``grad``."""
+def _winning_rows(x: Tensor, zero: Tensor | None, winners: Tensor, grad: Tensor) -> Tensor:
+    """Each channel's sum over the sets of ``grad · (x[winner] − zero)``, then those of ``grad``."""
     (sets, width), depth = grad.shape, x.size(1)
     blocks = -(-width // _GATHER["CHANNELS"]) * -(-depth // _GATHER["DEPTH"])
     length = max(-(-sets * blocks // (2 * PROGRAMS)), 4)
     parts = x.new_empty(-(-sets // length), width * (depth + 1), dtype=torch.float32)
-    arguments = x, winners, grad, parts, depth, width, sets, length
-    launch(_gather, len(parts) * blocks, x.device, *arguments, SHIFTED=int(shifted), **_GATHER)
+    arguments = x, zero, winners, grad, parts, depth, width, sets, length
+    launch(_gather, len(parts) * blocks, x.device, *arguments, **_GATHER)
     return parts.sum(0)
 
 
 @triton.jit(do_not_specialize=["sets", "length"])
 def _gather(
     x: tl.tensor,
+    zero: tl.tensor,
     winners: tl.tensor,
     grad: tl.tensor,
     parts: tl.tensor,
@@ -132,14 +130,15 @@ def _gather(
     width: tl.tensor,
     sets: tl.int32,
     length: tl.int32,
-    SHIFTED: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     rest, channel = place(width, CHANNELS)
     part, block = rest // tl.cdiv(depth, DEPTH), (rest % tl.cdiv(depth, DEPTH)).to(tl.int32)
     k = block * DEPTH + tl.arange(0, DEPTH)
-    first = tl.load(x + k, k < depth * SHIFTED, 0).to(tl.float32)
+    first = tl.zeros([DEPTH], tl.float32)
+    if zero is not None:
+        first = tl.load(zero + k, k < depth, 0)
     rows, weights = tl.zeros((CHANNELS, DEPTH), tl.float32), tl.zeros([CHANNELS], tl.float32)
     for done in tl.range(0, tl.minimum(length, sets - part * length), loop_unroll_factor=2):
         which = part * length + done
