@@ -53,7 +53,12 @@ def main(argv=None):
     # The numbers of centres and neighbours are fixed, so the model can train on a few points of
     # each shape and then label all of them.
     augment = Augment(args.points, scale=(0.85, 1.15))
-    options = {"batch_size": 16, "label_smoothing": 0.0, "device": args.device}
+    options = {
+        "batch_size": 16,
+        "label_smoothing": 0.0,
+        "weight_decay": 0.05,
+        "device": args.device,
+    }
     fit(model, train, augment=augment, epochs=args.epochs, lr=args.lr, **options)
 
     return report(

@@ -191,7 +191,7 @@ def test_help_states_the_defaults_that_the_library_has():
     defaults = {field.name: getattr(Recipe(), field.name) for field in fields(Recipe)}
     parameters = inspect.signature(pyg_sets.datasets.open_data).parameters
     defaults |= {name: parameter.default for name, parameter in parameters.items()}
-    defaults |= {"lr": recipe.DEFAULT_LR}
+    defaults |= {"lr": recipe.DEFAULT_LR, "weight_decay": recipe.DEFAULT_DECAY}
     helps = options.RECIPE | options.PREPARATION
     for name in ("epochs", "batch_size", "lr", "weight_decay", "label_smoothing", "test_fraction"):
         assert f"default: {defaults[name]:g}" in helps[f"--{name.replace('_', '-')}"]["help"]

@@ -95,7 +95,7 @@ RECIPE: Options = {
     "--batch-size": value("N", "sets per step and process (default: 32)", int),
     "--whiten": flag("whiten the updates of matrices (default: for a new pointnet2_lite)", _EITHER),
     "--lr": value("RATE", "the peak learning rate (default: 0.002, or 0.006 whitened)", float),
-    "--weight-decay": value("W", "default: 0.05", float),
+    "--weight-decay": value("W", "default: 0.05, or 0.2 whitened", float),
     "--label-smoothing": value("E", "default: 0.2", float),
     "--subsample": value("N", "random elements per set for most of the run; 0 for all", int),
     "--no-augment": flag("do not stretch clouds", "store_false", dest="augment"),

@@ -12,6 +12,7 @@ from pyg_sets.training.whitening import WhitenedAdamW
 
 DEFAULT_EPOCHS = 100
 DEFAULT_LR, WHITENED_LR = 2e-3, 6e-3
+DEFAULT_DECAY, WHITENED_DECAY = 0.05, 0.2
 _WARM_UP = 0.03
 # The shorter side of a matrix that is worth whitening.
 _WHITENED_SIDES = range(16, 1025)
@@ -28,7 +29,8 @@ class Recipe:
         whiten: Train hidden matrices with :class:`WhitenedAdamW`'s rule, which needs fewer steps.
             By default only ``pointnet2_lite`` does.
         lr: The peak learning rate: by default 0.002, or 0.006 with ``whiten``.
-        weight_decay: The decay of matrices. Biases and norms have none.
+        weight_decay: The decay of matrices: by default 0.05, or 0.2 with ``whiten``. Biases and
+            norms have none.
         label_smoothing: The share of each label that is spread over all classes.
         subsample: Train on this many random elements of each set, and on whole sets for the last
             15% of the run. 0 turns it off. By default, flat models that classify clouds take a
@@ -41,7 +43,7 @@ class Recipe:
     batch_size: int = 32
     whiten: bool | None = None
     lr: float | None = None
-    weight_decay: float = 0.05
+    weight_decay: float | None = None
     label_smoothing: float = 0.2
     subsample: int | None = None
     seed: int | None = None
@@ -74,9 +76,11 @@ class Recipe:
 
 
 def for_model(recipe: Recipe, model: Module) -> Recipe:
-    """``recipe`` with the ``whiten`` and ``lr`` that it left to the model."""
+    """``recipe`` with the ``whiten``, ``lr`` and ``weight_decay`` that it left to the model."""
     whiten = isinstance(model, PointNet2Lite) if recipe.whiten is None else recipe.whiten
-    return replace(recipe, whiten=whiten, lr=recipe.lr or (WHITENED_LR if whiten else DEFAULT_LR))
+    lr, decay = (WHITENED_LR, WHITENED_DECAY) if whiten else (DEFAULT_LR, DEFAULT_DECAY)
+    decay = decay if recipe.weight_decay is None else recipe.weight_decay
+    return replace(recipe, whiten=whiten, lr=recipe.lr or lr, weight_decay=decay)
 
 
 def make_optimizer(model: Module, recipe: Recipe, *, fused: bool = True) -> torch.optim.Optimizer:

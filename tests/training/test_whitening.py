@@ -71,12 +71,16 @@ def test_its_state_grows_with_the_model():
     assert carried.param_groups[2]["params"] and history[-1]["loss"] < 2
 
 
-@pytest.mark.parametrize(("name", "lr"), [("pointnet2_lite", 6e-3), ("simple", 2e-3)])
-def test_the_model_decides_the_default(name, lr):
+@pytest.mark.parametrize(
+    ("name", "lr", "decay"), [("pointnet2_lite", 6e-3, 0.2), ("simple", 2e-3, 0.05)]
+)
+def test_the_model_decides_the_default(name, lr, decay):
     model = pyg_sets.create_model(name, 3, 20)
     optimizer = make_optimizer(model, Recipe())
     assert isinstance(optimizer, WhitenedAdamW) == (name == "pointnet2_lite")
     assert {group["lr"] for group in optimizer.param_groups} == {lr}
+    assert {group["weight_decay"] for group in optimizer.param_groups} == {decay, 0}
+    assert make_optimizer(model, Recipe(weight_decay=0)).param_groups[0]["weight_decay"] == 0
     assert any(p is model.head[-1].linear.weight for p in optimizer.param_groups[0]["params"])
     assert sum(len(group["params"]) for group in optimizer.param_groups) == len(
         [*model.parameters()]
