@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -94,7 +95,7 @@ def make_optimizer(model: Module, recipe: Recipe, *, fused: bool = True) -> torc
     hidden = [p for p in trained if recipe.whiten and p.dim() == 2 and p is not output]
     whitened = dict.fromkeys(p for p in hidden if min(p.shape) in _WHITENED_SIDES)
     decay = {"weight_decay": recipe.weight_decay}
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p.dim() > 1 and p not in whitened], **decay},
         {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
     ]
