@@ -19,6 +19,8 @@ from pyg_sets.data import SetLayout, make_batch
 from pyg_sets.data.convert import ELEMENT_KEYS
 from pyg_sets.ops.backend import in_autocast, refuse_second_derivative, use_triton
 
+__all__ = ["Captured"]
+
 _KEYS = (*ELEMENT_KEYS, "condition", "y")
 # Plain calls come first. They compile the kernels, and show that a shape is worth recording.
 _PLAIN_CALLS = 2

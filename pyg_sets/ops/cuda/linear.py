@@ -23,7 +23,7 @@ from pyg_sets.ops.cuda.product import (
     tile,
 )
 
-# Here and in the other kernels, the tiling was the quickest of 14 on an H100.
+# Here and in the other kernels, the tiling is among the quickest of 14 on an H100.
 _NARROW_TILES, _TILES = Tiling(32, 64, 32, 2, 2), Tiling(64, 64, 32, 4, 3)
 
 
