@@ -69,7 +69,7 @@ def test_part_segmentation(run, tmp_path):
         np.savetxt(mugs / "points_label" / f"{split}.seg", 2 - handle, "%d")
         listing = tmp_path / lists / f"shuffled_{split}_file_list.json"
         listing.write_text(json.dumps([f"shape_data/03797390/{split}"]))
-    results = run("part_segmentation", tmp_path, "--epochs", 50)
+    results = run("part_segmentation", tmp_path, "--epochs", 150)
     assert results == {"pointnet2_lite": 1, "baseline: commonest part": (0.75 + 0) / 2}
 
 
